@@ -1,0 +1,6 @@
+"""Where a product is computed: PyTorch operations on the CPU, compiled Triton kernels, or Triton's interpreter."""
+
+from .choice import backend, current_backend
+from .dispatch import execute
+
+__all__ = ["backend", "current_backend", "execute"]

@@ -1,0 +1,38 @@
+"""Which backend a call runs on: the thread's own choice, else `LAYERED_MM_BACKEND`, else `auto`."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from ..errors import InvalidInputError
+
+BACKENDS = ("auto", "triton", "interpreter")
+VARIABLE = "LAYERED_MM_BACKEND"
+
+
+class _Choice(threading.local):
+    name: str | None = None
+
+
+_choice = _Choice()
+
+
+def current_backend() -> str:
+    return _choice.name or _checked(VARIABLE, os.environ.get(VARIABLE) or "auto")
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Runs this thread's calls on the named backend: `auto`, `triton` or `interpreter`."""
+    previous, _choice.name = _choice.name, _checked("backend", name)
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+def _checked(source: str, name: str) -> str:
+    if name not in BACKENDS:
+        raise InvalidInputError(f"{source} is {name!r}; expected one of {', '.join(BACKENDS)}")
+    return name

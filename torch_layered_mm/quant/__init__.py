@@ -1,0 +1,1 @@
+"""Quantization schemes, and their encoding and decoding in plain PyTorch."""

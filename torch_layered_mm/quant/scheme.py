@@ -1,0 +1,114 @@
+"""`Scheme`: how a quantized operand is decoded, as a typed object and as a string."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import InvalidInputError
+from .formats import FORMATS, Format
+
+MAX_LENGTH = 256
+MAX_BLOCK = 2**31 - 1
+
+# name: value, block, the dtype that `quantize` gives the scales
+PRESETS = {
+    "mxfp4": ("e2m1", (1, 32), torch.uint8),
+    "mxfp8": ("e4m3", (1, 32), torch.uint8),
+    "nvfp4": ("e2m1", (1, 16), torch.float8_e4m3fn),
+}
+_NAMED_LEVELS: dict[str, tuple[int, ...]] = {"channel": (1, 0), "tensor": (0, 0)}
+_EXPECTED = (
+    f"<value>-<level>[-mn] with a value among {', '.join(FORMATS)} and a level of g<G>, b<F>x<G>, channel or tensor, "
+    f"or one of {', '.join(PRESETS)}"
+)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A value format, the block that shares one scale, and the axis along which values are packed.
+
+    `block` is (*batch, F, G): F positions of the free axis by G positions of K, where 0 is the whole axis.
+    `preset` only tells `quantize` which scales to make; decoding reads the scale's dtype from the tensor.
+    """
+
+    value: str
+    block: tuple[int, ...]
+    mn: bool = False
+    preset: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, str) or self.value not in FORMATS:
+            raise InvalidInputError(f"scheme: unknown value {self.value!r}; expected one of {', '.join(FORMATS)}")
+        sizes = self.block if isinstance(self.block, tuple) else ()
+        if len(sizes) < 2 or not all(type(size) is int and 0 <= size <= MAX_BLOCK for size in sizes):
+            raise InvalidInputError(
+                f"scheme: block is {self.block!r}; expected a tuple of two or more integers from 0 to {MAX_BLOCK}"
+            )
+        if self.preset is not None and PRESETS.get(self.preset, ())[:2] != (self.value, self.block):
+            raise InvalidInputError(f"scheme: {self.preset!r} is not a preset of {self.value} in blocks {self.block}")
+
+    @staticmethod
+    def parse(text: "str | Scheme", name: str = "scheme") -> "Scheme":
+        """Reads a scheme string. `name` is the argument that an error blames."""
+        if isinstance(text, Scheme):
+            return text
+        if not isinstance(text, str):
+            raise InvalidInputError(f"{name} is a {type(text).__name__}; expected a string or a Scheme")
+        if len(text) > MAX_LENGTH:
+            raise InvalidInputError(f"{name} has {len(text)} characters; expected at most {MAX_LENGTH}")
+        scheme = _parse(text)
+        if scheme is None:
+            raise InvalidInputError(f"{name}: unknown scheme {text!r}; expected {_EXPECTED}")
+        return scheme
+
+    def __str__(self) -> str:
+        return (self.preset or f"{self.value}-{self._level()}") + ("-mn" if self.mn else "")
+
+    def _level(self) -> str:
+        for level, block in _NAMED_LEVELS.items():
+            if block == self.block:
+                return level
+        return f"g{self.block[1]}" if self.block[:-1] == (1,) else "b" + "x".join(map(str, self.block))
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.value]
+
+    def num_quants(self, store: torch.dtype) -> int:
+        """How many values one word of this dtype holds."""
+        return store.itemsize * 8 // self.format.bits
+
+    def transposed(self) -> "Scheme":
+        """The scheme of the same data when the free axis is contracted in place of K."""
+        *batch, free, group = self.block
+        return Scheme(self.value, (*batch, group, free), not self.mn)
+
+    def blocks(self, rank: int) -> tuple[int, ...]:
+        """The block of each dimension of a (*batch, free, K) tensor. Unnamed batch dimensions have blocks of 1."""
+        return (1,) * (rank - len(self.block)) + self.block
+
+    def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the scales of a (*batch, free, K) tensor."""
+        blocks = zip(shape, self.blocks(len(shape)), strict=True)
+        return tuple((size + block - 1) // block if block else 1 for size, block in blocks)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(text: str) -> Scheme | None:
+    text = text.strip().lower()
+    body = text.removesuffix("-mn")
+    mn = body != text
+    if body in PRESETS:
+        return Scheme(*PRESETS[body][:2], mn, body)
+    value, _, level = body.partition("-")
+    block = _NAMED_LEVELS.get(level)
+    if re.fullmatch(r"g[0-9]+", level):
+        block = (1, int(level[1:]))
+    elif re.fullmatch(r"b[0-9]+(x[0-9]+)+", level):
+        block = tuple(map(int, level[1:].split("x")))
+    if value not in FORMATS or block is None or max(block) > MAX_BLOCK:
+        return None
+    return Scheme(value, block, mn)
