@@ -1,0 +1,33 @@
+"""The operator's schema, with its real and its fake implementation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..plan.call import Call
+from ..plan.checks import check
+
+# Exported programs store arguments by name and leave defaults out, so this may only grow, by arguments with defaults.
+SCHEMA = (
+    "mm(Tensor lhs, Tensor rhs, Tensor? bias=None, Tensor? lhs_scale=None, Tensor? rhs_scale=None, "
+    "Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, Tensor? residual=None, *, "
+    "str? lhs_scheme=None, str? rhs_scheme=None, str? activation=None, ScalarType? out_dtype=None, "
+    "str? strategy=None) -> Tensor"
+)
+
+
+def _fake(*tensors: Any, **options: Any) -> Tensor:
+    call = Call(*tensors, **options)
+    signature = check(call)
+    return call.lhs.new_empty(signature.out_shape, dtype=signature.out_dtype)
+
+
+library = torch.library.Library("layered", "FRAGMENT")
+# The plan is chosen from the strides, so a compiled graph must pass the ones that eager mode would.
+library.define(SCHEMA, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+library.impl("mm", backends.execute, "CompositeExplicitAutograd")
+torch.library.register_fake("layered::mm", _fake, lib=library)
+
+MM = torch.ops.layered.mm.default
