@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import backends
 from ..plan.call import Call
 from ..plan.checks import check
+from .cache_key import enter_cache_key
 
 # Exported programs store arguments by name and leave defaults out, so this may only grow, by arguments with defaults.
 SCHEMA = (
@@ -19,6 +20,7 @@ SCHEMA = (
 
 
 def _fake(*tensors: Any, **options: Any) -> Tensor:
+    enter_cache_key()  # every trace passes here before its key is computed
     call = Call(*tensors, **options)
     signature = check(call)
     return call.lhs.new_empty(signature.out_shape, dtype=signature.out_dtype)

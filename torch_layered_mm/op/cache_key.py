@@ -1,0 +1,25 @@
+"""Keeps Inductor's disk cache from serving graphs that another version of this package traced.
+
+Its key holds the operator's name, but not the backward formula or the unwrapping of a `QuantizedTensor`.
+"""
+
+import functools
+import hashlib
+from pathlib import Path
+
+from ..version import __version__
+from . import torch_private
+
+
+@functools.cache
+def fingerprint() -> str:
+    """The version, and a digest of the sources for installations between releases."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return f"{__version__}+{digest.hexdigest()[:16]}"
+
+
+def enter_cache_key() -> None:
+    if torch_private.inductor_is_imported():
+        torch_private.inductor_config.unsafe_marked_cacheable_functions["torch.ops.layered.mm"] = fingerprint()

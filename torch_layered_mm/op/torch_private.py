@@ -1,0 +1,46 @@
+"""Every private name of PyTorch that the package uses. Its test fails when one of them moves."""
+
+import pkgutil
+import sys
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+DispatchKey = torch._C.DispatchKey
+DispatchKeySet = torch._C.DispatchKeySet
+ExcludeKeys = torch._C._ExcludeDispatchKeyGuard
+BelowAutograd = torch._C._AutoDispatchBelowADInplaceOrView
+AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+
+# Unlike `autograd.Function`, it may be applied inside the dispatcher while `torch.func` transforms are active.
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+allow_single_level = enable_single_level_autograd_function
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+
+
+def in_dual_level() -> bool:
+    """Whether any tensor can have a tangent. `torch.func.jvp` opens a dual level too."""
+    return forward_ad._current_level >= 0
+
+
+def inductor_is_imported() -> bool:
+    return "torch._inductor.config" in sys.modules
+
+
+# These are slow to import, and import Triton, so each is looked up on its first use.
+LAZY = {
+    "inductor_config": "torch._inductor:config",
+    "RuntimeSchemaInfo": "torch.distributed.tensor._op_schema:RuntimeSchemaInfo",
+    "expand_to_full_mesh_op_strategy": "torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
+    "register_op_strategy": "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator.register_op_strategy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in LAZY:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(LAZY[name])
