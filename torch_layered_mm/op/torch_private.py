@@ -27,12 +27,18 @@ def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def mutates(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
 def inductor_is_imported() -> bool:
     return "torch._inductor.config" in sys.modules
 
 
 # These are slow to import, and import Triton, so each is looked up on its first use.
 LAZY = {
+    "Inductor": "torch:_TorchCompileInductorWrapper",
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "inductor_config": "torch._inductor:config",
     "RuntimeSchemaInfo": "torch.distributed.tensor._op_schema:RuntimeSchemaInfo",
     "expand_to_full_mesh_op_strategy": "torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
@@ -44,3 +50,8 @@ def __getattr__(name: str) -> Any:
     if name not in LAZY:
         raise AttributeError(name)
     return pkgutil.resolve_name(LAZY[name])
+
+
+# For the tensor subclass. Dynamo knows `DisableTorchFunctionSubclass` by identity, so an alias traces.
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass

@@ -1,14 +1,12 @@
 """Decoding in PyTorch operations. Every tensor here is laid out as (*batch, free, K), and all have the same rank."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from .formats import E8M0, Format
-from .packing import as_bytes, unpack
+from .packing import unpack
 from .scheme import Scheme
-from .windows import Window, whole
+from .windows import Runs, Window, whole
 
 
 def values_shape(codes: Tensor, scheme: Scheme) -> tuple[int, ...]:
@@ -25,22 +23,11 @@ def dequantize(
     values = decode_codes(codes, scheme, dtype, window)
     if values.numel() == 0:
         return values
-
-    # Each axis is cut into runs that share a scale, so that the scales broadcast and are not repeated for each value.
-    runs = []
-    for dim, (span, block) in enumerate(zip(window, scheme.blocks(codes.dim()), strict=True)):
-        run, index = _runs(span, block, codes.device)
-        runs.append(run)
-        scale = _select(scale, dim, index)
-        zero = None if zero is None else _select(zero, dim, index)
-    grouped, scale = values, decode_scale(scale, dtype)
-    for dim in reversed(range(codes.dim())):
-        if runs[dim] is not None:
-            grouped, scale = grouped.unflatten(dim, (-1, runs[dim])), scale.unsqueeze(dim + 1)
-            zero = None if zero is None else zero.unsqueeze(dim + 1)
+    runs = Runs(window, scheme.blocks(codes.dim()))
+    split = runs.split(values)
     if zero is not None:
-        grouped.sub_(zero.to(dtype))
-    grouped.mul_(scale)
+        split.sub_(runs.select(zero).to(dtype))
+    split.mul_(decode_scale(runs.select(scale.view(torch.uint8) if scale.dtype in E8M0 else scale), dtype))
     return values
 
 
@@ -65,38 +52,15 @@ def decode_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _decode(words: Tensor, format: Format, dim: int, dtype: torch.dtype) -> Tensor:
-    if format.kind == "float":
-        assert format.dtype is not None
-        return as_bytes(words, dim).view(format.dtype).to(dtype)
-    codes = unpack(words, format.bits, dim)
+    codes = unpack(words, format.bits, dim, signed=format.kind == "signed")
     if format.kind == "table":
         table = torch.tensor(format.table, dtype=dtype, device=words.device)
-        index = codes.movedim(dim, -1).to(torch.int32)
-        return table.index_select(0, index.flatten()).view(index.shape).movedim(-1, dim)
-    if format.kind == "signed":
-        codes = codes.view(torch.int8)
-        if format.bits < 8:
-            sign = 1 << format.bits - 1
-            codes = codes.bitwise_xor_(sign).sub_(sign)
-    return codes.to(dtype)
-
-
-def _runs(span: slice, block: int, device: torch.device) -> tuple[int | None, slice | Tensor]:
-    """The length of the runs in a span that share a block (None if no cut is needed), and the block of each run."""
-    if block <= 1:
-        return None, span if block else slice(0, 1)
-    first, last = span.start // block, (span.stop - 1) // block
-    if first == last:
-        return None, slice(first, first + 1)
-    run = math.gcd(block, span.start, span.stop)
-    if run == block:
-        return run, slice(first, last + 1)
-    return run, torch.arange(span.start, span.stop, run, device=device) // block
-
-
-def _select(part: Tensor, dim: int, index: slice | Tensor) -> Tensor:
-    if part.shape[dim] == 1:
-        return part
-    if isinstance(index, slice):
-        return part.narrow(dim, index.start, index.stop - index.start)
-    return (part.view(torch.uint8) if part.dtype in E8M0 else part).index_select(dim, index)
+    elif format.kind == "float":
+        assert format.dtype is not None
+        if not codes.is_cpu:
+            return codes.view(format.dtype).to(dtype)
+        table = torch.arange(256, dtype=torch.uint8, device="cpu").view(format.dtype).to(dtype)  # beats ATen's cast
+    else:
+        return codes.to(dtype)
+    index = codes.movedim(dim, -1).to(torch.int32)
+    return table.index_select(0, index.flatten()).view(index.shape).movedim(-1, dim)

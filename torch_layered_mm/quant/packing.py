@@ -3,29 +3,32 @@
 import torch
 from torch import Tensor
 
-# A byte widens to one integer that has a byte for each of its codes. Each step moves the upper half of every
-# field to a place of its own. This keeps the codes in order without an interleaving copy, which ATen runs unvectorized.
-_SPREAD = {
-    4: (torch.int16, ((4, 0x0F0F),)),
-    2: (torch.int32, ((12, 0x000F000F), (6, 0x03030303))),
-}
-
 
 def as_bytes(words: Tensor, dim: int = -1) -> Tensor:
     """The same bits as uint8, with each word's bytes along `dim`. A view where the strides allow."""
     return words.view(torch.uint8) if words.itemsize == 1 else _reinterpret(words, torch.uint8, dim)
 
 
-def unpack(words: Tensor, bits: int, dim: int = -1) -> Tensor:
-    """One uint8 for each code, holding its bits. Only 8-bit codes may share memory with `words`."""
-    packed = as_bytes(words, dim)
+def unpack(words: Tensor, bits: int, dim: int = -1, signed: bool = False) -> Tensor:
+    """One byte for each code: uint8, or with `signed` its two's complement as int8. 8-bit codes may be a view."""
+    byte = torch.int8 if signed else torch.uint8
+    packed = as_bytes(words, dim).view(byte)
     if bits == 8:
         return packed
-    dtype, steps = _SPREAD[bits]
-    wide = packed.movedim(dim, -1).to(dtype, memory_format=torch.contiguous_format)
-    for shift, mask in steps:
-        wide = wide.bitwise_or_(wide * (1 << shift)).bitwise_and_(mask)
-    return _reinterpret(wide, torch.uint8, -1).movedim(-1, dim)
+    # Each byte widens to an integer with one byte for each of its codes. That keeps them in order without an
+    # interleaving copy, which ATen would not vectorize.
+    packed = packed.movedim(dim, -1)
+    if bits == 4:
+        # Times 16, the upper byte is the upper code, already extended, and the lower byte needs a shift back.
+        wide = packed.to(torch.int16, memory_format=torch.contiguous_format).mul_(16)
+        shifts = wide.new_full(wide.shape[-1:], 4)
+        codes = _reinterpret(wide, byte, -1).bitwise_right_shift_(shifts.view(byte))
+    else:
+        wide = packed.view(torch.uint8).to(torch.int32, memory_format=torch.contiguous_format)
+        wide = (wide | wide << 12) & 0x000F000F
+        codes = _reinterpret((wide | wide << 6) & 0x03030303, byte, -1)
+        codes = (codes ^ 2) - 2 if signed else codes
+    return codes.movedim(-1, dim)
 
 
 def pack(codes: Tensor, bits: int, dim: int = -1, store: torch.dtype = torch.uint8) -> Tensor:

@@ -1,0 +1,267 @@
+"""What a `QuantizedTensor` does besides products: copies, moves, views, cuts and joins, all on the packed parts."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidInputError
+from ..op.torch_private import DisableTorchFunctionSubclass
+from ..quant.formats import FLOATS
+from .parts import TENSORS, Parts, concatenated, refusal
+from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
+
+aten = torch.ops.aten
+
+
+def _tracking(*pieces: Parts) -> contextlib.AbstractContextManager[Any]:
+    """Handlers run below autograd, where a trainable scale would lose its history without a word."""
+    trainable = any(part is not None and part.requires_grad for parts in pieces for part in parts[1:4])  # type: ignore[attr-defined]
+    return torch.overrides.enable_reentrant_dispatch() if trainable else contextlib.nullcontext()
+
+
+def _view(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a function from parts to parts, or to a list of them, as a view."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        def handler(x: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
+            parts = parts_of(x)
+            with _tracking(parts):
+                result = function(parts, *args, **kwargs)
+            # A view shares its base's version counter, so it is an inference tensor only if the base is one.
+            differs = x.is_inference() != torch.is_inference_mode_enabled()
+            with torch.inference_mode(x.is_inference()) if differs else contextlib.nullcontext():
+                return [wrap(piece, x.dtype) for piece in result] if isinstance(result, list) else wrap(result, x.dtype)
+
+        handles(OPERATORS, *operators)(handler)
+        return function
+
+    return register
+
+
+def _axis(parts: Parts, dim: int, extra: int = 0) -> int:
+    rank = parts.rank + extra
+    if not -rank <= dim < rank:
+        raise IndexError(f"dim is {dim}; expected one from {-rank} to {rank - 1}")
+    return dim % rank
+
+
+_view(aten.detach.default)(lambda parts: parts.map(Tensor.detach))
+_view(aten.alias.default)(lambda parts: parts)
+_view(aten.t.default)(lambda parts: _transpose(parts, 0, -1))
+handles(FUNCTIONS, torch.dequantize)(QuantizedTensor.dequantize)
+handles(OPERATORS, aten.dequantize.self)(QuantizedTensor.dequantize)
+
+
+def _register_transpose(function: Any, operator: Callable[[Tensor], Tensor]) -> None:
+    """`x @ w.T` transposes on every call, and for a matrix this skips the dispatcher."""
+
+    @handles(FUNCTIONS, function)
+    def transpose(x: QuantizedTensor) -> Tensor:
+        with DisableTorchFunctionSubclass():
+            if x.dim() != 2 or torch.compiler.is_compiling():
+                return operator(x)
+            zero, factor = (None if part is None else part.t() for part in (x.zero, x.global_scale))
+            return QuantizedTensor(
+                x.codes.t(), x.scale.t(), zero, factor, x.order, x._along_k, -3 - x.k_dim, x.dtype, x.shape[::-1]
+            )
+
+
+_register_transpose(Tensor.t, lambda x: x.t())
+_register_transpose(Tensor.T.__get__, lambda x: x.T)  # type: ignore[attr-defined]
+_register_transpose(Tensor.mT.__get__, lambda x: x.mT)  # type: ignore[attr-defined]
+
+
+@_view(aten.transpose.int)
+def _transpose(parts: Parts, first: int, second: int) -> Parts:
+    dims = list(range(parts.rank))
+    first, second = _axis(parts, first), _axis(parts, second)
+    dims[first], dims[second] = second, first
+    return _permute(parts, dims)
+
+
+@_view(aten.permute.default)
+def _permute(parts: Parts, dims: Sequence[int]) -> Parts:
+    dims = [_axis(parts, dim) for dim in dims]
+    same = list(range(parts.rank))
+    if sorted(dims) != same:
+        raise InvalidInputError(f"dims is {dims}; expected a permutation of {parts.rank} dimensions")
+    if sorted(dims[-2:]) != same[-2:]:
+        raise refusal("its last two dimensions can't trade places with a batch dimension")
+    if dims[:-2] != same[:-2]:
+        blocks = parts.blocks
+        moved = [*dims[:-2], *same[-2:]]
+        parts = parts.map_axes(lambda _, part: part.permute(moved)).with_blocks([blocks[dim] for dim in moved])
+    return parts if dims[-2:] == same[-2:] else parts.transposed()
+
+
+@_view(aten.slice.Tensor)
+def _slice(parts: Parts, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Parts:
+    if step != 1:
+        raise refusal(f"a slice has step {step}, and only 1 keeps words and groups whole")
+    axis = _axis(parts, dim)
+    start, end, _ = slice(start, end).indices(parts.shape[axis])
+    return parts.narrowed(axis, start, max(start, end))
+
+
+@_view(aten.split_with_sizes.default)
+def _split_with_sizes(parts: Parts, sizes: Sequence[int], dim: int = 0) -> list[Parts]:
+    axis = _axis(parts, dim)
+    if sum(sizes) != parts.shape[axis] or min(sizes) < 0:
+        raise InvalidInputError(f"split sizes are {sizes}; expected them to add up to {parts.shape[axis]}")
+    return [parts.narrowed(axis, *cuts) for cuts in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
+@_view(aten.split.Tensor)
+def _split(parts: Parts, size: int, dim: int = 0) -> list[Parts]:
+    length = parts.shape[_axis(parts, dim)]
+    return [_slice(parts, dim, start, start + size) for start in range(0, length, size)] if length else [parts]
+
+
+@_view(aten.select.int)
+def _select(parts: Parts, dim: int, index: int) -> Parts:
+    axis = _axis(parts, dim)
+    size = parts.shape[axis]
+    if not -size <= index < size:
+        raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
+    if axis == parts.k_axis or parts.per_word(axis) > 1 or (axis >= parts.rank - 2 and parts.rank > 2):
+        raise refusal(f"one position of dim {axis} is no quantized tensor")
+    index %= size
+    blocks = parts.blocks[:axis] + parts.blocks[axis + 1 :]
+    result = parts.refined(axis).narrowed(axis, index, index + 1).map_axes(lambda _, part: part.squeeze(axis))
+    return (result._replace(k_dim=-1) if parts.rank == 2 else result).with_blocks(blocks)
+
+
+@_view(aten.unbind.int)
+def _unbind(parts: Parts, dim: int = 0) -> list[Parts]:
+    return [_select(parts, dim, index) for index in range(parts.shape[_axis(parts, dim)])]
+
+
+def _reshaping(operator: Any) -> None:
+    """Registers an operator that may change the batch dimensions only."""
+
+    @_view(operator)
+    def reshape(parts: Parts, *args: Any, **kwargs: Any) -> Parts:
+        shape = operator(torch.empty(parts.shape, device="meta"), *args, **kwargs).shape
+        if shape == parts.shape:
+            return parts
+        if parts.rank < 2 or shape[-2:] != parts.shape[-2:]:
+            raise refusal(f"going from shape {parts.shape} to {tuple(shape)} changes the last two dimensions")
+        method = Tensor.expand if operator is aten.expand.default else Tensor.reshape
+        return parts.rebatched(lambda part: method(part, (*shape[:-2], *part.shape[-2:])))
+
+
+for _operator in (aten.view.default, aten._unsafe_view.default, aten.expand.default, aten.unsqueeze.default):
+    _reshaping(_operator)
+for _operator in (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims):
+    _reshaping(_operator)
+
+
+@handles(OPERATORS, aten.index_select.default)
+def _index_select(x: QuantizedTensor, dim: int, index: Tensor) -> Tensor:
+    if isinstance(index, QuantizedTensor):
+        raise refusal("it can't be an index")
+    parts = parts_of(x)
+    axis = _axis(parts, dim)
+    index = index.reshape(-1)
+    if index.shape[0] % parts.per_word(axis):
+        raise refusal(f"{index.shape[0]} positions of dim {axis} are not whole words of {parts.per_word(axis)} values")
+    if axis == parts.k_axis and parts.order is not None:
+        parts, index = parts._replace(order=None), parts.order.argsort().index_select(0, index)
+    with _tracking(parts):
+        return wrap(parts.gathered(axis, index), x.dtype)
+
+
+@handles(OPERATORS, aten.cat.default)
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    pieces = [parts_of(x) for x in tensors if isinstance(x, QuantizedTensor)]
+    if len(pieces) != len(tensors):
+        raise refusal("it can't be joined with a dense tensor")
+    with _tracking(*pieces):
+        joined = concatenated(pieces, _axis(pieces[0], dim))
+    return wrap(joined, functools.reduce(torch.promote_types, [x.dtype for x in tensors]))
+
+
+@handles(OPERATORS, aten.stack.default)
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return _cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+def _copying(operator: Any, copy: Callable[..., Tensor]) -> None:
+    """Registers an operator that makes new parts. A dtype is only the logical one, and the parts keep their strides."""
+
+    @handles(OPERATORS, operator)
+    def handler(x: QuantizedTensor, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+        if dtype not in (None, *FLOATS) or options.pop("layout", None) not in (None, torch.strided):
+            raise refusal(f"it stands for strided floats of 16 bits or more, and can't become {dtype or 'sparse'}")
+        options.pop("memory_format", None)
+        parts = parts_of(x)
+        with _tracking(parts):
+            return wrap(parts.map(lambda part: copy(part, **options)), dtype or x.dtype)
+
+
+_copying(aten.clone.default, torch.clone)
+_copying(aten._to_copy.default, aten._to_copy.default)
+_copying(aten.empty_like.default, torch.empty_like)
+
+
+@handles(OPERATORS, aten.copy_.default)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(target, QuantizedTensor):
+        raise refusal("copying it into a dense tensor would unpack it")
+    if not isinstance(source, QuantizedTensor):
+        raise InvalidInputError(
+            f"a dense tensor can't be copied into a QuantizedTensor of {target.scheme}; quantize() the source, or "
+            "dequantize() the target"
+        )
+    pairs = [(getattr(target, name), getattr(source, name)) for name in TENSORS]
+    same_scheme = (target._along_free, target.k_dim) == (source._along_free, source.k_dim)  # presets are spelled out
+    if not same_scheme or not all(_holds(into, part) for into, part in pairs):
+        raise InvalidInputError(f"copy_: the source is {_layout(source)}; expected {_layout(target)}, as the target")
+    for into, part in pairs:
+        if into is not None:
+            into.copy_(part, non_blocking)
+    return target
+
+
+def _holds(target: Tensor | None, source: Tensor | None) -> bool:
+    if target is None or source is None:
+        return target is source
+    widens = target.dtype in FLOATS[:2] and source.dtype in FLOATS and source.itemsize < target.itemsize
+    return target.shape == source.shape and (target.dtype == source.dtype or widens)
+
+
+def _layout(x: QuantizedTensor) -> str:
+    parts = {name: getattr(x, name) for name in x.__tensor_flatten__()[0]}
+    listed = ", ".join(f"{name} {part.dtype} {tuple(part.shape)}" for name, part in parts.items())
+    return f"{x.scheme} along dim {x.k_dim} with {listed}"
+
+
+@handles(FUNCTIONS, Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(target: Tensor, source: Tensor) -> None:
+    """PyTorch would replace the wrapper's shape and dtype, and keep the old parts."""
+    if not isinstance(target, QuantizedTensor) or not isinstance(source, QuantizedTensor):
+        raise refusal("`.data =` can't turn a dense tensor into a quantized one, nor the reverse")
+    with DisableTorchFunctionSubclass():
+        target.data = source
+    vars(target).update({name: getattr(source, name) for name in (*TENSORS, "k_dim", "_along_k", "_along_free")})
+
+
+@handles(FUNCTIONS, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+def _export_values(x: Tensor, *args: Any, **kwargs: Any) -> None:
+    raise refusal("its values are not in memory")
+
+
+@handles(FUNCTIONS, Tensor.share_memory_)
+def _share_memory(x: QuantizedTensor) -> Tensor:
+    parts_of(x).map(Tensor.share_memory_)
+    return x
+
+
+handles(FUNCTIONS, Tensor.is_shared)(lambda x: x.codes.is_shared())
+handles(FUNCTIONS, Tensor.is_pinned)(lambda x: x.codes.is_pinned())
+handles(FUNCTIONS, Tensor.pin_memory)(lambda x: wrap(parts_of(x).map(Tensor.pin_memory), x.dtype))

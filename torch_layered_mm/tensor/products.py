@@ -1,0 +1,204 @@
+"""Every product with a `QuantizedTensor` becomes one call of the operator.
+
+Dynamo traces the common cases, so they read only tensors, strings and numbers.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import InvalidInputError
+from ..op.front import mm
+from ..op.library import MM
+from ..plan.call import TENSORS, Call
+from ..quant.dequantize import decode_scale
+from ..quant.formats import FLOATS
+from .parts import refusal
+from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of
+
+aten = torch.ops.aten
+
+
+def unwrap(call: Call) -> Call:
+    """The call on plain tensors that the operator receives."""
+    return _unwrap(call)[0]
+
+
+@handles(FUNCTIONS, torch.ops.layered.mm, MM)
+@handles(OPERATORS, MM)
+def _product(*args: Any, **kwargs: Any) -> Tensor:
+    call, unsorted = _unwrap(Call(*args, **kwargs))
+    result = MM(
+        *call[:9], lhs_scheme=call.lhs_scheme, rhs_scheme=call.rhs_scheme,
+        activation=call.activation, out_dtype=call.out_dtype, strategy=call.strategy,
+    )  # fmt: skip
+    for dim, order in unsorted:
+        result = result.index_select(dim, order.argsort())
+    return result
+
+
+@handles(FUNCTIONS, F.linear)
+@handles(OPERATORS, aten.linear.default)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """`activation(input @ weight.T + bias)`. A layer's usual call builds no transposed wrapper."""
+    if (
+        isinstance(weight, QuantizedTensor)
+        and weight.k_dim == -1
+        and weight.order is None
+        and weight.global_scale is None
+        and weight.codes.dim() == 2
+        and not isinstance(input, QuantizedTensor)
+        and input.dtype in FLOATS
+    ):
+        zero = None if weight.zero is None else weight.zero.t()
+        return MM(
+            input, weight.codes.t(), bias, None, weight.scale.t(), None, zero,
+            rhs_scheme=weight._along_k, activation=activation,
+        )  # fmt: skip
+    if weight.dim() > 2:
+        raise InvalidInputError(f"weight has {weight.dim()} dimensions; expected 1 or 2")
+    return MM(input, weight.t(), bias, activation=activation)
+
+
+@handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.linalg.matmul)
+@handles(OPERATORS, aten.matmul.default)
+def _matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    _refuse_out(out)
+    return _product(input, other)
+
+
+@handles(FUNCTIONS, Tensor.__rmatmul__)
+def _reflected_matmul(rhs: Tensor, lhs: Tensor) -> Tensor:
+    return _product(lhs, rhs)
+
+
+def _register_fixed_rank(name: str, lhs_rank: int, rhs_rank: int, with_term: str | None) -> None:
+    """`mm` and its kin are `matmul` without broadcasting; `addmm` and its kin add a term."""
+
+    def check(lhs: Tensor, rhs: Tensor, out: Tensor | None) -> None:
+        _refuse_out(out)
+        if (lhs.dim(), rhs.dim()) != (lhs_rank, rhs_rank) or lhs.shape[:-2] != rhs.shape[:-2]:
+            raise InvalidInputError(
+                f"{name}: the operands have shapes {tuple(lhs.shape)} and {tuple(rhs.shape)}; expected "
+                f"{lhs_rank} and {rhs_rank} dimensions, and the same batch"
+            )
+
+    def product(*operands: Tensor, out: Any = None, out_dtype: Any = None, **named: Tensor) -> Tensor:
+        lhs, rhs = *operands, *[named[key] for key in _OPERAND_NAMES if key in named]
+        check(lhs, rhs, out)
+        return _product(lhs, rhs, out_dtype=out_dtype)
+
+    def added(input: Tensor, *operands: Tensor, beta: Any = 1, alpha: Any = 1, out: Any = None, **named: Any) -> Tensor:
+        lhs, rhs = *operands, *[named[key] for key in _OPERAND_NAMES if key in named]
+        check(lhs, rhs, out)
+        bias = None if beta == 0 else input if beta == 1 else input.to(_wide(input.dtype)) * beta
+        return mm(lhs, rhs, bias, alpha=None if alpha == 1 else alpha, out_dtype=named.get("out_dtype"))
+
+    for function, handler in ((name, product), (with_term, added)):
+        if function is not None:
+            handles(FUNCTIONS, getattr(torch, function), getattr(Tensor, function))(handler)
+            handles(OPERATORS, getattr(aten, function).default)(handler)
+
+
+_OPERAND_NAMES = ("input", "mat", "mat1", "batch1", "mat2", "batch2", "vec", "tensor")
+_register_fixed_rank("mm", 2, 2, "addmm")
+_register_fixed_rank("bmm", 3, 3, "baddbmm")
+_register_fixed_rank("mv", 2, 1, "addmv")
+_register_fixed_rank("dot", 1, 1, None)
+
+
+def _refuse_out(out: Tensor | None) -> None:
+    if out is not None:
+        raise InvalidInputError("out is given; a product with a QuantizedTensor expects none, and returns a new tensor")
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def _unwrap(call: Call) -> tuple[Call, list[tuple[int, Tensor]]]:
+    """Also returns the dimensions of the result that come out in a stored order, each with that order."""
+    for name, term in zip(TENSORS[2:], call[2:9], strict=True):
+        if isinstance(term, QuantizedTensor):
+            raise refusal(f"only lhs and rhs may be quantized, and {name} is")
+    fields = dict(zip(Call._fields, call, strict=True))
+    sides = [side for side in ("lhs", "rhs") if isinstance(fields[side], QuantizedTensor)]
+    if sides and call.out_dtype is None:
+        dense = [side for side in ("lhs", "rhs") if side not in sides and fields[side + "_scheme"] is None]
+        if not dense or not isinstance(fields[dense[0]], Tensor) or fields[dense[0]].dtype not in FLOATS:
+            fields["out_dtype"] = fields[sides[0]].dtype
+
+    unsorted: list[tuple[int, Tensor]] = []
+    for side in sides:
+        for part in ("_scale", "_zero", "_scheme"):
+            if fields[side + part] is not None:
+                raise InvalidInputError(f"{side}{part} is given, but {side} is a QuantizedTensor; expected only one")
+        if fields[side].order is not None:
+            unsorted += _apply_order(fields, side)
+    for side in sides:
+        x = fields[side]
+        fields[side], fields[side + "_scale"], fields[side + "_zero"] = x.codes, x.scale, x.zero
+        along_k = _contracts_k(x, side)
+        fields[side + "_scheme"] = x._along_k if along_k else x._along_free
+        if x.global_scale is not None:
+            _apply_global_scale(fields, side, x, along_k)
+    return Call(**fields), unsorted
+
+
+def _contracts_k(x: QuantizedTensor, side: str) -> bool:
+    return x.k_dim == _inner_dim(x.codes, side)
+
+
+def _inner_dim(x: Tensor, side: str) -> int:
+    return -1 if side == "lhs" or x.dim() == 1 else -2
+
+
+def _other(side: str) -> str:
+    return "rhs" if side == "lhs" else "lhs"
+
+
+def _apply_global_scale(fields: dict[str, Any], side: str, x: QuantizedTensor, along_k: bool) -> None:
+    factor, alpha = x.global_scale, fields["alpha"]
+    assert factor is not None
+    if factor.dim() > 0:
+        if not along_k and factor.shape[-3 - x.k_dim] > 1:  # it varies inside the sum, where alpha can't reach
+            parts = parts_of(x).refined(x.dim() - 3 - x.k_dim)
+            fields[side + "_scale"] = decode_scale(parts.scale, _wide(factor.dtype)) * factor
+            fields[side + "_zero"], fields[side + "_scheme"] = parts.zero, str(parts.scheme.transposed())
+            return
+        if fields[_other(side)].dim() == 1:
+            factor = factor.squeeze(_inner_dim(factor, side))
+    if alpha is None:
+        fields["alpha"] = factor
+    elif alpha.dtype in FLOATS:  # else the operator refuses it
+        dtype = _wide(torch.promote_types(alpha.dtype, factor.dtype))
+        fields["alpha"] = alpha.to(dtype) * factor.to(dtype)
+
+
+def _apply_order(fields: dict[str, Any], side: str) -> list[tuple[int, Tensor]]:
+    """Brings the rest of the call into the order in which one operand stores its K."""
+    x, other = fields[side], fields[_other(side)]
+    order = x.order
+    if _contracts_k(x, side):
+        dim = _inner_dim(other, _other(side))
+        if fields[_other(side) + "_scheme"] is not None:
+            raise InvalidInputError(
+                f"{side} has an order, and {_other(side)} is raw codes; expected a dense tensor or a QuantizedTensor"
+            )
+        if other.dim() == 0 or other.shape[dim] != order.shape[0]:
+            raise InvalidInputError(
+                f"{side} has K = {order.shape[0]} and {_other(side)} has shape {tuple(other.shape)}; expected the same K"
+            )
+        fields[_other(side)] = other.index_select(dim, order)
+        return []
+    if side == "rhs" and fields["activation"] == "swiglu":  # it pairs neighbouring columns, so sort them first
+        fields[side] = x.index_select(-1, torch.arange(order.shape[0], device=order.device))
+        return []
+    dim = -1 if side == "rhs" or other.dim() == 1 else -2
+    for name in ("bias", "alpha", "residual"):
+        term = fields[name]
+        if term is not None and term.dim() >= -dim and term.shape[dim] == order.shape[0]:
+            fields[name] = term.index_select(dim, order)
+    return [(dim, order)]

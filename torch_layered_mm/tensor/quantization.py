@@ -1,0 +1,141 @@
+"""`quantize`, and the helper operator that keeps it one node in a traced graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..errors import InvalidInputError
+from ..op.library import library
+from ..plan.checks import MAX_RANK
+from ..quant.dequantize import decode_scale
+from ..quant.formats import E8M0, FLOATS, SCALES, STORES
+from ..quant.quantize import Encoded, Recipe, allocate, encode
+from ..quant.scheme import PRESETS, Scheme
+from .parts import refusal
+from .subclass import QuantizedTensor, checked_dim
+
+# x is (*batch, free, K). The result is the codes and the scale, then the zero and the global scale if there are any.
+library.define(
+    "quantize(Tensor x, str scheme, *, ScalarType? store=None, ScalarType? scale_dtype=None, "
+    "bool symmetric_range=False, bool check=True, bool search=False) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+
+def quantize(
+    x: Tensor,
+    scheme: Scheme | str,
+    *,
+    dim: int = -1,
+    store: torch.dtype = torch.uint8,
+    scale_dtype: torch.dtype | None = None,
+    symmetric_range: bool = False,
+    check: bool = True,
+    search: bool = False,
+) -> QuantizedTensor:
+    """Rounds a float tensor to a scheme. The result is detached from x.
+
+    Args:
+        dim: the axis that the scheme calls K, one of the last two.
+        store: the word that holds the codes, uint8 or int32.
+        scale_dtype: by default the preset's, else x's. uint8 means E8M0; e4m3 scales come with a global scale.
+        symmetric_range: leaves out the most negative code of a signed integer.
+        check: refuses NaN and inf, for which it waits for the device.
+        search: tries more scales for each block and keeps the one with the least squared error.
+    """
+    if isinstance(x, QuantizedTensor):
+        raise refusal("x is quantized already")
+    if not isinstance(x, Tensor):
+        raise InvalidInputError(f"x is a {type(x).__name__}; expected a tensor")
+    if not 1 <= x.dim() <= MAX_RANK or x.layout != torch.strided:
+        raise InvalidInputError(f"x is {x.layout} with {x.dim()} dimensions; expected strided, with 1 to {MAX_RANK}")
+    if not isinstance(scheme, (str, Scheme)):
+        raise InvalidInputError(f"scheme is a {type(scheme).__name__}; expected a string or a Scheme")
+    if not isinstance(store, torch.dtype):
+        raise InvalidInputError(f"store is {store!r}; expected a torch.dtype")
+    if scale_dtype is not None and not isinstance(scale_dtype, torch.dtype):
+        raise InvalidInputError(f"scale_dtype is {scale_dtype!r}; expected a torch.dtype")
+    k_dim, text = checked_dim(dim, x.dim()), str(scheme)
+
+    rows = x.detach()
+    rows = rows.unsqueeze(0) if x.dim() == 1 else rows.mT if k_dim == -2 else rows
+    options = {"symmetric_range": bool(symmetric_range), "check": bool(check), "search": bool(search)}
+    parts = torch.ops.layered.quantize.default(rows, text, store=store, scale_dtype=scale_dtype, **options)
+    global_scale = parts[-1] if parts[-1].dim() == 0 else None
+    parts = [part.squeeze(0) if x.dim() == 1 else part.mT if k_dim == -2 else part for part in parts if part.dim()]
+    zero = parts[2] if len(parts) > 2 else None
+    return QuantizedTensor(parts[0], parts[1], zero, global_scale, None, text, k_dim, x.dtype, tuple(x.shape))
+
+
+def checked_recipe(
+    x: Tensor,
+    scheme: Scheme | str,
+    store: torch.dtype | None = None,
+    scale_dtype: torch.dtype | None = None,
+    symmetric_range: bool = False,
+    search: bool = False,
+) -> Recipe:
+    """Every check that needs no values, for x as (*batch, free, K)."""
+    scheme, store = Scheme.parse(scheme), store or torch.uint8
+    format = scheme.format
+    if x.dtype not in FLOATS:
+        raise InvalidInputError(f"x has dtype {x.dtype}; expected one of {', '.join(map(str, FLOATS))}")
+    if store not in STORES and not (store == format.dtype and format.bits == 8):
+        raise InvalidInputError(f"store is {store}; expected torch.uint8 or torch.int32")
+    scale_dtype = scale_dtype or (PRESETS[scheme.preset][2] if scheme.preset else x.dtype)
+    if scale_dtype not in SCALES:
+        raise InvalidInputError(f"scale_dtype is {scale_dtype}; expected one of {', '.join(map(str, SCALES))}")
+    if symmetric_range and format.has_zero:
+        raise InvalidInputError(f"symmetric_range is set, but {scheme} has a zero point; expected a signed value")
+    if len(scheme.block) > x.dim():
+        raise InvalidInputError(
+            f"scheme is {scheme}, with blocks for {len(scheme.block) - 2} batch dimensions; expected at most the "
+            f"{x.dim() - 2} of x"
+        )
+    length, count = x.shape[-2 if scheme.mn else -1], scheme.num_quants(store)
+    if length % count:
+        raise InvalidInputError(
+            f"x has {length} values along {'the free axis' if scheme.mn else 'K'}; expected a multiple of {count}, "
+            f"which is what one {store} holds of {scheme}"
+        )
+    return Recipe(scheme, store, torch.uint8 if scale_dtype in E8M0 else scale_dtype, symmetric_range, search)
+
+
+def _real(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
+    recipe = checked_recipe(x, scheme, **options)
+    encoded = (None if check or recipe.search else _by_kernel(x, recipe)) or encode(x, recipe)
+    if check:
+        _check_finite(x, encoded)
+    return [part for part in encoded if part is not None]
+
+
+def _fake(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
+    return [part for part in allocate(x, checked_recipe(x, scheme, **options)) if part is not None]
+
+
+def _by_kernel(x: Tensor, recipe: Recipe) -> Encoded | None:
+    """Activations are quantized on every call, so the usual schemes have a kernel. None for the others."""
+    rows = getattr(backends, "quantize_rows", None)
+    result = rows and recipe.store == torch.uint8 and rows(x, recipe.scheme, recipe.scale_dtype, recipe.symmetric_range)
+    return Encoded(result[0].contiguous(), result[1].mT.contiguous().mT) if result else None
+
+
+def _check_finite(x: Tensor, encoded: Encoded) -> None:
+    """NaN and inf always reach the scales, which are far fewer to test."""
+    scale = decode_scale(encoded.scale, torch.promote_types(x.dtype, torch.float32))
+    if (scale if encoded.global_scale is None else scale * encoded.global_scale).isfinite().all():
+        return
+    for name, found in (("NaN", x.isnan()), ("inf", x.isinf())):
+        if count := int(found.sum()):
+            raise InvalidInputError(f"x holds {name} in {count} of its {x.numel()} values; expected finite values")
+    raise InvalidInputError(
+        f"x reaches {x.abs().max().item():.3g}, which needs a scale beyond scale_dtype {encoded.scale.dtype}; expected "
+        "a wider scale_dtype"
+    )
+
+
+library.impl("quantize", _real, "CompositeExplicitAutograd")
+library.impl("quantize", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("layered::quantize", _fake, lib=library)

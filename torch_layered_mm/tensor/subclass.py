@@ -1,0 +1,247 @@
+"""`QuantizedTensor`: packed codes and their scales, with the shape and dtype of the values that they stand for."""
+
+import copy
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidInputError
+from ..op.torch_private import DisableTorchFunctionSubclass, make_wrapper_subclass
+from ..plan.call import Operand
+from ..plan.checks import logical_shape
+from ..quant.formats import FLOATS
+from ..quant.scheme import Scheme
+from .parts import TENSORS, Parts, refusal
+
+FORMAT_VERSION = 1  # of the pickled state
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+# A handler takes its function's arguments. Those in FUNCTIONS run above autograd; those in OPERATORS, below it.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+OPERATORS: dict[Any, Callable[..., Any]] = {}
+
+
+def handles(table: dict[Any, Callable[..., Any]], *functions: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        table.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+class QuantizedTensor(Tensor):
+    """A frozen tensor that stays packed. Make one with `quantize` or `from_parts`.
+
+    Its attributes are `codes`, `scale`, `zero`, `global_scale`, `order`, `scheme` and `k_dim`. Products with it call
+    `torch.ops.layered.mm`. An operation that would have to unpack it raises an error; `dequantize()` does that.
+    """
+
+    __module__ = "torch_layered_mm"  # pickles and exported programs store this path
+
+    codes: Tensor
+    scale: Tensor
+    zero: Tensor | None
+    global_scale: Tensor | None
+    order: Tensor | None
+    k_dim: int
+    # The scheme when K is contracted, and when the free axis is. They are strings so that Dynamo can read them.
+    _along_k: str
+    _along_free: str
+
+    @staticmethod
+    def __new__(
+        cls: Any,
+        codes: Tensor,
+        scale: Tensor,
+        zero: Tensor | None,
+        global_scale: Tensor | None,
+        order: Tensor | None,
+        scheme: str,
+        k_dim: int,
+        dtype: torch.dtype,
+        shape: tuple[int, ...],
+    ) -> "QuantizedTensor":
+        # The strides describe no memory, so they are always the contiguous ones.
+        self: QuantizedTensor = make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        self.codes, self.scale, self.zero, self.global_scale, self.order = codes, scale, zero, global_scale, order
+        self._along_k, self._along_free = _spellings(scheme)
+        self.k_dim = k_dim
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @staticmethod
+    def from_parts(
+        codes: Tensor,
+        scale: Tensor,
+        scheme: Scheme | str,
+        *,
+        dim: int = -1,
+        zero: Tensor | None = None,
+        global_scale: Tensor | float | None = None,
+        order: Tensor | None = None,
+        dtype: torch.dtype,
+    ) -> "QuantizedTensor":
+        """Wraps existing data without copying it.
+
+        `dim` is the axis that the scheme calls K: with -1 the parts are shaped as the operator's lhs, with -2 as its
+        rhs. `global_scale` multiplies every value. Stored position j of K holds logical position `order[j]`.
+        """
+        if isinstance(global_scale, int | float) and isinstance(codes, Tensor):
+            global_scale = torch.full((), global_scale, dtype=torch.float32, device=codes.device)
+        parts = _checked_parts((codes, scale, zero, global_scale, order), Scheme.parse(scheme), dim)
+        if dtype not in FLOATS:
+            raise InvalidInputError(f"dtype is {dtype}; expected one of {', '.join(map(str, FLOATS))}")
+        return wrap(parts, dtype)
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme.parse(self._along_k)
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes that are really stored."""
+        return sum(getattr(self, name).nbytes for name in self.__tensor_flatten__()[0])
+
+    def dequantize(self) -> Tensor:
+        """The values as a new dense tensor of the logical shape and dtype."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.ops.aten.dequantize.self(self)  # one node, so that Dynamo doesn't trace the decoder
+        return parts_of(self).dense(self.dtype)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        extras = "".join(f", {name}=..." for name in TENSORS[2:] if getattr(self, name) is not None)
+        return (
+            f"QuantizedTensor({self._along_k}, shape={tuple(self.shape)}, dim={self.k_dim}, dtype={self.dtype}, "
+            f"device='{self.device}', nbytes={self.nbytes}{extras})"
+        )
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, int, torch.dtype]]:
+        return [name for name in TENSORS if getattr(self, name) is not None], (self._along_k, self.k_dim, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Any], context: Any, shape: Any, strides: Any) -> "QuantizedTensor":
+        scheme, k_dim, dtype = context
+        inner: list[Any] = [tensors.get(name) for name in TENSORS]
+        if shape is None:
+            shape = Parts._make([*inner, Scheme.parse(scheme), k_dim]).shape
+        return QuantizedTensor(*inner, scheme, k_dim, dtype, tuple(shape))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in ("_along_k", "_along_free")}
+        return {**state, "scheme": self._along_k, "format_version": FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if (version := state.pop("format_version", None)) != FORMAT_VERSION:
+            raise InvalidInputError(
+                f"a stored QuantizedTensor has format version {version!r}; this release reads version {FORMAT_VERSION}"
+            )
+        self._along_k, self._along_free = _spellings(state.pop("scheme"))
+        vars(self).update(state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
+        state = copy.deepcopy(vars(self), memo)
+        result = wrap(parts_of(self), self.dtype).requires_grad_(self.requires_grad)
+        vars(result).update(state)
+        memo[id(self)] = result
+        return result  # type: ignore[return-value]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in FUNCTIONS:
+            return FUNCTIONS[function](*args, **kwargs)
+        with DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if operator in OPERATORS:
+            return OPERATORS[operator](*args, **kwargs)
+        result = operator.decompose(*args, **kwargs)  # composite operators arrive whole under inference_mode
+        if result is NotImplemented:
+            raise refusal(f"{operator} would have to unpack it")
+        return result
+
+
+torch.serialization.add_safe_globals([QuantizedTensor])
+
+
+def parts_of(x: QuantizedTensor) -> Parts:
+    return Parts(x.codes, x.scale, x.zero, x.global_scale, x.order, x.scheme, x.k_dim)
+
+
+def wrap(parts: Parts, dtype: torch.dtype) -> QuantizedTensor:
+    return QuantizedTensor(*parts[:5], str(parts.scheme), parts.k_dim, dtype, parts.shape)
+
+
+def checked_dim(dim: int, rank: int) -> int:
+    """`dim` as -1 or -2."""
+    allowed = [-1, -2, rank - 1, rank - 2] if rank > 1 else [-1, 0]
+    if not isinstance(dim, int) or dim not in allowed:
+        raise InvalidInputError(f"dim is {dim}; expected one of the last two of {rank} dimensions")
+    return dim if dim < 0 else dim - rank
+
+
+@functools.lru_cache(maxsize=1024)
+def _spellings(text: str) -> tuple[str, str]:
+    scheme = Scheme.parse(text)
+    return str(scheme), str(scheme.transposed())
+
+
+def _checked_parts(tensors: tuple[Any, ...], scheme: Scheme, dim: int) -> Parts:
+    for name, part in zip(TENSORS, tensors, strict=True):
+        if part is None and name not in TENSORS[:2]:
+            continue
+        if not isinstance(part, Tensor) or isinstance(part, QuantizedTensor) or part.layout != torch.strided:
+            raise InvalidInputError(f"{name} is a {type(part).__name__}; expected a plain, strided tensor")
+        if part.device != tensors[0].device:
+            raise InvalidInputError(f"{name} is on device {part.device}; expected {tensors[0].device}, as the codes")
+    codes, scale, zero, global_scale, order = tensors
+    k_dim = checked_dim(dim, max(codes.dim(), 1))
+    try:
+        logical_shape("lhs" if k_dim == -1 else "rhs", Operand(codes, scale, zero, scheme))
+    except InvalidInputError as error:  # the operator's checks, under this function's names for the arguments
+        raise InvalidInputError(re.sub(r"\b[lr]hs(_?)", lambda m: "" if m[1] else "codes", str(error))) from None
+
+    # torch.export can't save these two dtypes.
+    codes = codes.view(torch.uint8) if codes.dtype == torch.float4_e2m1fn_x2 else codes
+    scale = scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
+    parts = Parts(codes, scale, zero, global_scale, order, scheme, k_dim)
+    if order is not None:
+        _check_order(order, parts.shape[k_dim])
+    return parts if global_scale is None else parts._replace(global_scale=_checked_global_scale(global_scale, parts))
+
+
+def _checked_global_scale(factor: Tensor, parts: Parts) -> Tensor:
+    if factor.dtype not in FLOATS:
+        raise InvalidInputError(f"global_scale has dtype {factor.dtype}; expected a float of 16 bits or more")
+    if factor.numel() == 1:
+        return factor.reshape(()) if factor.dim() else factor
+    expected = tuple(1 if axis == parts.k_axis else size for axis, size in enumerate(parts.shape))
+    if factor.dim() != parts.rank or any(
+        size not in (1, full) for size, full in zip(factor.shape, expected, strict=True)
+    ):
+        raise InvalidInputError(
+            f"global_scale has shape {tuple(factor.shape)}; expected one element, or {expected} where any dimension "
+            "may be 1"
+        )
+    return factor
+
+
+def _check_order(order: Tensor, k: int) -> None:
+    if order.dtype not in (torch.int32, torch.int64) or order.shape != (k,):
+        raise InvalidInputError(
+            f"order has dtype {order.dtype} and shape {tuple(order.shape)}; expected int32 or int64 and ({k},)"
+        )
+    has_values = type(order) is Tensor and not order.is_meta
+    if has_values and not torch.equal(order.sort().values, torch.arange(k, dtype=order.dtype, device=order.device)):
+        raise InvalidInputError(f"order repeats a position or has one out of range; expected a permutation of {k}")
