@@ -1,0 +1,100 @@
+"""Decoders: from words of codes, packed along the last axis, to the values that they stand for."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def decode(words: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
+    if DECODE.ptx is not None:
+        return _decode_by_ptx(_split(words, words.dtype.primitive_bitwidth, 8).to(tl.uint8), DECODE)
+    else:
+        codes = _split(words, words.dtype.primitive_bitwidth, DECODE.bits).to(tl.int32)
+        if DECODE.decoder == "signed":
+            SIGN: tl.constexpr = 1 << (DECODE.bits - 1)
+            values = _small_integer(codes ^ SIGN, SIGN)
+        elif DECODE.decoder == "unsigned":
+            values = _small_integer(codes, 0)
+        elif DECODE.decoder == "e4m3":
+            values = tl.where((codes & 0x7F) == 0x7F, float("nan"), _minifloat(codes, 4, 3))
+        elif DECODE.decoder == "e5m2":
+            values = (codes << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+        elif DECODE.decoder == "e2m1":
+            values = _minifloat(codes, 2, 1)
+        elif DECODE.decoder == "e8m0":
+            # The two ends need a mantissa bit: 2 ** -127 is subnormal, and 0xFF is NaN.
+            values = (tl.maximum(codes << 23, 1 << 22) | ((codes + 1) >> 8 << 22)).to(tl.float32, bitcast=True)
+        else:
+            values = _look_up(codes, DECODE, 0, 1 << DECODE.bits)
+        return values.to(DECODE.dtype)
+
+
+@triton.jit
+def to_float(numbers: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A cast that avoids the slow integer-to-float instruction for integers of up to 32 bits."""
+    if numbers.dtype.is_floating() or numbers.dtype == tl.int64 or DTYPE == tl.float64:
+        return numbers.to(DTYPE)
+    elif numbers.dtype == tl.int32:
+        upper = _small_integer((numbers >> 16) + 0x8000, 0x8000)
+        return (upper * 65536.0 + _small_integer(numbers & 0xFFFF, 0)).to(DTYPE)
+    elif numbers.dtype == tl.uint8:
+        return _small_integer(numbers.to(tl.int32), 0).to(DTYPE)
+    else:
+        return _small_integer(numbers.to(tl.int32) + 0x8000, 0x8000).to(DTYPE)
+
+
+@triton.jit
+def _split(words: tl.tensor, WIDTH: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Halves each word until its fields are BITS wide, the low one first. `join` and `reshape` move no data."""
+    if WIDTH == BITS:
+        return words
+    else:
+        HALF: tl.constexpr = WIDTH // 2
+        MASK: tl.constexpr = (1 << HALF) - 1
+        return _split(_interleave(words & MASK, (words >> HALF) & MASK), HALF, BITS)
+
+
+@triton.jit
+def _interleave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.join(even, odd), even.shape[0], 2 * even.shape[1])
+
+
+@triton.jit
+def _small_integer(codes: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    """codes - OFFSET: in the mantissa of 2 ** 23 an integer counts in ones."""
+    return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
+
+
+@triton.jit
+def _minifloat(codes: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
+    """Lines the fields up with float32's, and corrects the bias by a product, which also normalizes subnormals."""
+    WIDTH: tl.constexpr = EXPONENT + MANTISSA
+    bits = ((codes >> WIDTH) << 31) | ((codes & ((1 << WIDTH) - 1)) << (23 - MANTISSA))
+    return bits.to(tl.float32, bitcast=True) * 2.0 ** (128 - (1 << (EXPONENT - 1)))
+
+
+@triton.jit
+def _look_up(codes: tl.tensor, DECODE: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """A binary search through the table, one bit of the code at each level."""
+    if COUNT == 1:
+        return tl.full(codes.shape, DECODE.table[FIRST], tl.float32)
+    else:
+        HALF: tl.constexpr = COUNT // 2
+        upper = _look_up(codes, DECODE, FIRST + HALF, HALF)
+        return tl.where((codes & HALF) != 0, upper, _look_up(codes, DECODE, FIRST, HALF))
+
+
+@triton.jit
+def _decode_by_ptx(octets: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
+    TEXT: tl.constexpr = DECODE.ptx.text
+    CONSTRAINTS: tl.constexpr = DECODE.ptx.constraints
+    if DECODE.bits == 8:
+        bits = tl.inline_asm_elementwise(TEXT, CONSTRAINTS, [octets], tl.int16, is_pure=True, pack=4)
+    else:
+        if DECODE.bits == 4:
+            pairs = tl.inline_asm_elementwise(TEXT, CONSTRAINTS, [octets], tl.int32, is_pure=True, pack=4)
+        else:
+            low, high = tl.inline_asm_elementwise(TEXT, CONSTRAINTS, [octets], (tl.int32, tl.int32), True, 4)
+            pairs = _interleave(low, high)
+        bits = _interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    return bits.to(DECODE.dtype, bitcast=True)

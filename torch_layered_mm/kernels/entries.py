@@ -1,0 +1,112 @@
+"""The kernels that are launched: the one matmul, and two small ones made of the same parts."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from . import batch, epilogue, global_, readers, stage, views
+from .batch import Block
+
+
+def profile_name(specialization: Any) -> str:
+    return specialization.constants["CONFIG"].name.value
+
+
+@triton.jit(repr=profile_name)
+def matmul(
+    lhs: tl.tensor,
+    lhs_scale: tl.tensor,
+    lhs_zero: tl.tensor,
+    rhs: tl.tensor,
+    rhs_scale: tl.tensor,
+    rhs_zero: tl.tensor,
+    alpha: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> None:
+    BATCH: tl.constexpr = CONFIG.batch
+    BLOCK: tl.constexpr = CONFIG.block
+    LHS: tl.constexpr = BLOCK.right.reader if BLOCK.swap else BLOCK.left.reader
+    RHS: tl.constexpr = BLOCK.left.reader if BLOCK.swap else BLOCK.right.reader
+    lhs_data = readers.describe(lhs, strides, sizes.m, sizes, LHS)
+    rhs_data = readers.describe(rhs, strides, sizes.n, sizes, RHS)
+
+    # A loop of one turn is folded away.
+    turns = batch.turns(sizes, BATCH) if BATCH.looped else 1
+    for turn in tl.range(0, turns, flatten=BATCH.flatten, warp_specialize=BATCH.specialize):
+        block = batch.block(turn, sizes, BATCH)
+        a = readers.source(lhs_data, lhs_scale, lhs_zero, strides, block.batch, block.m, sizes.m, sizes.k, LHS)
+        b = readers.source(rhs_data, rhs_scale, rhs_zero, strides, block.batch, block.n, sizes.n, sizes.k, RHS)
+
+        first = block.split * sizes.slice_steps
+        last = tl.cdiv(sizes.k, BLOCK.tile.depth)
+        if BATCH.split:
+            last = tl.minimum(first + sizes.slice_steps, last)
+        if BLOCK.swap:
+            total = tl.trans(global_.accumulate(b, a, first, last, BLOCK))
+        else:
+            total = global_.accumulate(a, b, first, last, BLOCK)
+
+        if BATCH.split:
+            pointers, mask = _partials(out, block, block.split, sizes, BATCH, BLOCK.index)
+            tl.store(pointers, total, mask=mask)
+        else:
+            epilogue.write(
+                total, alpha, bias, residual, out, block, sizes, strides, BLOCK.epilogue, BLOCK.epilogue.pieces
+            )
+
+
+@triton.jit(repr=profile_name)
+def reduce(
+    partials: tl.tensor,
+    alpha: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> None:
+    """Sums the slices of a split K in their order, so that every run gives the same bits."""
+    block = batch.block(0, sizes, CONFIG.batch)
+    total = tl.zeros((CONFIG.batch.block_m, CONFIG.batch.block_n), partials.dtype.element_ty)
+    for first in range(0, sizes.splits, 8):
+        for offset in tl.static_range(8):  # unrolled, so that the loads are in flight together
+            pointers, mask = _partials(partials, block, first + offset, sizes, CONFIG.batch, CONFIG.index)
+            total += tl.load(pointers, mask=mask & (first + offset < sizes.splits), other=0)
+    epilogue.write(total, alpha, bias, residual, out, block, sizes, strides, CONFIG.epilogue, 1)
+
+
+@triton.jit(repr=profile_name)
+def unpack(
+    data: tl.tensor,
+    scale: tl.tensor,
+    zero: tl.tensor,
+    out: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> None:
+    """Writes a dense copy of a quantized operand, whose rows and K are `sizes.m` and `sizes.n`."""
+    READER: tl.constexpr = CONFIG.operand.reader
+    block = batch.block(0, sizes, CONFIG.batch)
+    source = readers.source(data, scale, zero, strides, block.batch, block.m, sizes.m, sizes.n, READER)
+    fetched = readers.fetch(source, readers.begin(source, block.n, READER), block.n, CONFIG.operand.stage, READER)
+    view = views.matrix(out, strides, block.batch, CONFIG.out)
+    views.store(view, (block.m, block.n), (sizes.m, sizes.n), stage.values(fetched, CONFIG.operand), CONFIG.out)
+
+
+@triton.jit
+def _partials(
+    base: tl.tensor, block: Block, split: tl.tensor, sizes: tl.tuple, BATCH: tl.constexpr, INDEX: tl.constexpr
+) -> tl.tuple:
+    """The pointers and the mask of a block in the contiguous (batches, splits, M, N) partial sums."""
+    rows = block.m + tl.arange(0, BATCH.block_m)[:, None]
+    cols = block.n + tl.arange(0, BATCH.block_n)[None, :]
+    first_row = (tl.cast(block.batch, INDEX) * sizes.splits + split) * sizes.m
+    return base + (first_row + rows) * sizes.n + cols, (rows < sizes.m) & (cols < sizes.n)

@@ -1,0 +1,137 @@
+"""Readers fetch one K step of one operand from global memory, as a (rows, K) tile with its scales and zeros."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import views
+from .views import View
+
+
+class Source(NamedTuple):
+    """The rows of an operand that one block of the output needs."""
+
+    data: View
+    scale: View
+    zero: View
+    first_row: tl.tensor
+    rows: tl.tensor
+    k: tl.tensor
+
+
+class Fetched(NamedTuple):
+    data: tl.tensor
+    scale: tl.tensor
+    zero: tl.tensor
+
+
+@triton.jit
+def describe(data: tl.tensor, strides: tl.tuple, rows: tl.tensor, sizes: tl.tuple, READER: tl.constexpr) -> tl.tensor:
+    """Builds a descriptor on the device, once for the program, where the reader wants one."""
+    if READER.kind == "device_tma":
+        VIEW: tl.constexpr = READER.data
+        if READER.transposed:
+            shape = [sizes.k // VIEW.col.block, rows // VIEW.row.block]
+            pitch = strides[VIEW.col.slot]
+            OUTER: tl.constexpr = READER.depth // VIEW.col.block
+            INNER: tl.constexpr = READER.rows // VIEW.row.block
+        else:
+            shape = [rows // VIEW.row.block, sizes.k // VIEW.col.block]
+            pitch = strides[VIEW.row.slot]
+            OUTER: tl.constexpr = READER.rows // VIEW.row.block  # type: ignore[no-redef]
+            INNER: tl.constexpr = READER.depth // VIEW.col.block  # type: ignore[no-redef]
+        if READER.batched:
+            pitches = [strides[VIEW.batch[0].slot], pitch, 1]
+            return tl.make_tensor_descriptor(data, [sizes.batches, shape[0], shape[1]], pitches, [1, OUTER, INNER])
+        else:
+            return tl.make_tensor_descriptor(data, shape, [pitch, 1], [OUTER, INNER])
+    else:
+        return data
+
+
+@triton.jit
+def source(
+    data: tl.tensor,
+    scale: tl.tensor,
+    zero: tl.tensor,
+    strides: tl.tuple,
+    batch: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    READER: tl.constexpr,
+) -> Source:
+    if READER.kind == "pointers":
+        view = views.matrix(data, strides, batch, READER.data)
+    else:
+        view = views.unaddressed(data, batch)
+    scales = views.matrix(scale, strides, batch, READER.scale)
+    return Source(view, scales, views.matrix(zero, strides, batch, READER.zero), first_row, rows, k)
+
+
+@triton.jit
+def begin(source: Source, k: tl.tensor, READER: tl.constexpr) -> tl.tensor:
+    """The cursor that the K loop carries: precomputed pointers, or nothing of use."""
+    if READER.precompute:
+        return _locate(source, k, READER)[0]
+    else:
+        return tl.full((), 0, tl.int32)
+
+
+@triton.jit
+def advance(source: Source, cursor: tl.tensor, READER: tl.constexpr) -> tl.tensor:
+    if READER.precompute:
+        cursor += READER.depth // READER.data.col.block * source.data.col_stride
+    return cursor
+
+
+@triton.jit
+def fetch(source: Source, cursor: tl.tensor, k: tl.tensor, STAGE: tl.constexpr, READER: tl.constexpr) -> Fetched:
+    """Everything past the operand's edges reads as 0."""
+    if READER.kind == "pointers":
+        pointers, mask = _locate(source, k, READER)
+        data = tl.load(cursor if READER.precompute else pointers, mask=mask, other=0.0)
+    elif READER.kind == "virtual":
+        rows = source.first_row + tl.arange(0, READER.rows)[:, None]
+        ks = k + tl.arange(0, READER.depth)[None, :]
+        data = READER.function(source.data.base, source.data.batch, rows, ks, (rows < source.rows) & (ks < source.k))
+    else:
+        data = _load_by_descriptor(source, k, READER)
+
+    scale = tl.full((), 0, tl.int32)
+    zero = scale
+    if STAGE.scaling == "operand" or STAGE.scaling == "product":
+        scale = load_beside(source, source.scale, k, READER, READER.scale)
+    if READER.zero is not None:
+        zero = load_beside(source, source.zero, k, READER, READER.zero)
+    return Fetched(data, scale, zero)
+
+
+@triton.jit
+def load_beside(source: Source, view: View, k: tl.tensor, READER: tl.constexpr, VIEW: tl.constexpr) -> tl.tensor:
+    """The scales or the zeros of the step at `k`."""
+    return views.load(view, (source.first_row, k), (source.rows, source.k), READER.rows, READER.depth, VIEW)
+
+
+@triton.jit
+def _locate(source: Source, k: tl.tensor, READER: tl.constexpr) -> tl.tuple:
+    return views.locate(
+        source.data, (source.first_row, k), (source.rows, source.k), READER.rows, READER.depth, READER.data
+    )
+
+
+@triton.jit
+def _load_by_descriptor(source: Source, k: tl.tensor, READER: tl.constexpr) -> tl.tensor:
+    outer = source.first_row // READER.data.row.block
+    inner = k // READER.data.col.block
+    if READER.transposed:
+        outer, inner = inner, outer
+    if READER.batched:
+        tile = source.data.base.load([source.data.batch, outer, inner])
+        tile = tl.reshape(tile, tile.shape[1], tile.shape[2])
+    else:
+        tile = source.data.base.load([outer, inner])
+    if READER.transposed:
+        tile = tl.trans(tile)
+    return tile

@@ -1,0 +1,50 @@
+"""Faults of the compiler, each gated by architecture and version, with its source."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .device import Device
+
+
+class Gate(NamedTuple):
+    feature: str
+    reason: str
+    source: str
+    applies: Callable[[Device], bool]
+
+    def __str__(self) -> str:
+        return f"{self.feature}: {self.reason} ({self.source})"
+
+
+WGMMA_FROM_REGISTERS = Gate(
+    "wgmma with a left operand computed in registers",
+    "ptxas before 13.3 may reuse a register that the instruction is still reading",
+    "triton-lang/triton#11781",
+    lambda device: device.sm == 90 and device.triton <= (3, 8),  # these ship ptxas 12.8 and 12.9 for Hopper
+)
+CHAINED_DOTS = Gate(
+    "two dots through one accumulator in a K step",
+    "the sum is wrong for 64 rows or more, so every K step here is one dot",
+    "triton-lang/triton#10821",
+    lambda device: device.sm in (100, 103),
+)
+SPECIALIZED_HOST_DESCRIPTORS = Gate(
+    "warp specialization with host descriptors",
+    "the compiler crashes, so `specialized` builds its descriptors on the device",
+    "seen on Triton 3.6 and 3.8",
+    lambda device: device.sm == 90 or (device.sm == 100 and device.triton < (3, 7)),
+)
+SPECIALIZED_WARPS = Gate(
+    "warp specialization with other than 4 warps",
+    "the compiler ignores the request",
+    "seen on Triton 3.6 and 3.8",
+    lambda device: device.sm == 90,
+)
+DOT_SCALED = Gate(
+    "tl.dot_scaled",
+    "it faults, so microscaled operands are unpacked by hand",
+    "triton-lang/triton#11733 and #11735",
+    lambda device: device.sm == 120 and device.triton == (3, 8),
+)
+
+GATES = (WGMMA_FROM_REGISTERS, CHAINED_DOTS, SPECIALIZED_HOST_DESCRIPTORS, SPECIALIZED_WARPS, DOT_SCALED)

@@ -1,0 +1,154 @@
+"""`Selection`: every choice made for one problem on one device, and the resources that follow from them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from . import gates
+from .algorithms import Algorithm
+from .device import KIB, Device
+from .dtypes import Dtypes, stored_as
+from .problem import Problem, Side
+from .strategy import Strategy
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def ceil_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+class Tiled(NamedTuple):
+    """An operand with its share of the block."""
+
+    name: str
+    side: Side
+    rows: int
+    register: torch.dtype
+
+    @property
+    def as_stored(self) -> bool:
+        return stored_as(self.side, self.register)
+
+
+@dataclass(frozen=True)
+class Selection:
+    problem: Problem
+    device: Device
+    algorithm: Algorithm
+    dtypes: Dtypes
+    precision: str | None
+    block: tuple[int, int, int]
+    warps: int
+    stages: int
+    swap: bool
+    split_k: int = 1
+    scaling: str = "product"
+    prefetch: bool = False
+    precompute: bool = False
+    strict: bool = False
+    order: str = "row"
+    swizzle: int = 1
+    cube_count: str = "flattened"
+    partition: int = 1
+
+    @property
+    def depth(self) -> int:
+        return self.block[2]
+
+    @property
+    def threads(self) -> int:
+        return self.warps * self.device.warp_size
+
+    @property
+    def operands(self) -> tuple[Tiled, Tiled]:
+        """The tile's left and right operands."""
+        lhs = Tiled("lhs", self.problem.lhs, self.block[0], self.dtypes.lhs)
+        rhs = Tiled("rhs", self.problem.rhs, self.block[1], self.dtypes.rhs)
+        return (rhs, lhs) if self.swap else (lhs, rhs)
+
+    def scaling_of(self, side: Side) -> str | None:
+        if side.scale is None:
+            return None
+        if side.group == 0:
+            return "total"
+        return self.scaling if side.group % self.depth == 0 else "operand"
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        is_true_float32 = self.dtypes.lhs == torch.float32 and self.precision != "tf32"
+        return self.algorithm.tile == "dot" and not is_true_float32
+
+    @property
+    def is_async(self) -> bool:
+        """Whether Triton picks `wgmma` or `tcgen05`, which work on 64 rows with groups of four warps."""
+        fits = self.warps % 4 == 0 and self.operands[0].rows % 64 == 0 and self.operands[1].rows % 8 == 0
+        return self.device.has_async_dot and self.on_tensor_cores and self.dtypes.lhs != torch.float64 and fits
+
+    @property
+    def risks_wgmma_fault(self) -> bool:
+        in_registers = self.prefetch or not self.operands[0].as_stored
+        return gates.WGMMA_FROM_REGISTERS.applies(self.device) and self.is_async and in_registers
+
+    @property
+    def flatten(self) -> bool:
+        """Triton can fuse the loop over blocks with the K loop only if every block has the same steps."""
+        return self.algorithm.reader == "host_tma" and self.cube_count == "sm" and self.split_k == 1
+
+    @property
+    def pieces(self) -> int:
+        return 2 if self.algorithm.tile == "dot" and self.block[1] >= 256 and self.split_k == 1 else 1
+
+    def step_bytes(self, operand: Tiled) -> int:
+        return cdiv(operand.rows * self.depth * operand.side.bits, 8)
+
+    @property
+    def buffers(self) -> int:
+        """How many K steps lie in shared memory. Unless the dot reads there, one stage is in registers."""
+        return self.stages if self.is_async or self.algorithm.reader != "pointers" else max(1, self.stages - 1)
+
+    @property
+    def shared_bytes(self) -> int:
+        """An estimate, kept a little above what Triton allocates. The launch checks the real figure."""
+        loop = KIB
+        for operand in self.operands:
+            beside = 0
+            if self.scaling_of(operand.side) in ("product", "operand") or operand.side.zero:
+                for layout in filter(None, (operand.side.scale, operand.side.zero)):
+                    entries = (
+                        cdiv(size, axis.block or size)
+                        for size, axis in zip((operand.rows, self.depth), layout.axes[-2:], strict=True)
+                    )
+                    beside += max(4 * self.threads, layout.dtype.itemsize * next(entries) * next(entries))
+            loop += self.buffers * (self.step_bytes(operand) + beside)
+            if not operand.as_stored and (self.is_async or not self.on_tensor_cores or operand.side.packed_axis == -2):
+                loop += operand.rows * self.depth * operand.register.itemsize
+        width = self.dtypes.total.itemsize if self.split_k > 1 else self.problem.out.dtype.itemsize
+        write = min(self.block[0] * self.block[1] * width // self.pieces, 32 * KIB)
+        return loop + write if self.flatten or self.algorithm.specialized else max(loop, write)
+
+    def strategy(self, batch_invariant: bool | None, unpack: bool | None) -> Strategy:
+        """The complete strategy, which selects the same again."""
+        sides = (self.problem.lhs, self.problem.rhs)
+        return Strategy(
+            self.algorithm.name,
+            block=self.block,
+            warps=self.warps,
+            stages=self.stages,
+            split_k=self.split_k,
+            precision=self.precision,
+            batch_invariant=batch_invariant,
+            partition_buffering="double" if self.prefetch else "single",
+            loading_precompute="always" if self.precompute else "never",
+            reader_mode="strict" if self.strict else "relaxed",
+            order=self.order,
+            swizzle=self.swizzle if self.order.startswith("swizzle") else None,
+            cube_count=self.cube_count,
+            partition=self.partition,
+            x_swap=self.swap,
+            x_scaling=self.scaling if any(side.group and side.group % self.depth == 0 for side in sides) else None,
+            x_unpack=unpack,
+        )

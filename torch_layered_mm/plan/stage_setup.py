@@ -1,0 +1,62 @@
+"""The stage layer's config: how one operand's stored data becomes values in the register dtype."""
+
+import torch
+
+from ..quant.formats import E8M0, FORMATS, Format
+from . import ptx
+from .config import DecodeConfig, StageConfig
+from .device import Device
+from .dtypes import HALVES, stored_as
+from .problem import Side
+
+_BYTE_FORMATS = {format.dtype: format for format in FORMATS.values() if format.bits == 8 and format.dtype}
+
+
+def stage_config(side: Side, register: torch.dtype, scaling: str | None, device: Device) -> StageConfig:
+    format = side.format or (_BYTE_FORMATS.get(side.data.dtype) if register.is_floating_point else None)
+    wide = torch.float64 if register == torch.float64 else torch.float32
+    if format is None or stored_as(side, register) or side.virtual:
+        return StageConfig(register, scaling=scaling, scale_decode=_scale_decode(side, wide, device))
+
+    # nf4's values are not exact in 16 bits, so a product with the scale would round a second time.
+    has_ptx = ptx.decoder(format, register, device) and not (format.name == "nf4" and scaling == "operand")
+    is_narrow = bool(has_ptx) and _rounds_once(side, register, scaling)
+    folds_zero = is_narrow and side.zero is not None and side.zero.dtype == torch.uint8
+    return StageConfig(
+        register,
+        _decode(format, register if has_ptx else torch.float32, device, folds_zero),
+        packed_rows=side.packed_axis == -2 and side.num_quants > 1,
+        arithmetic=register if is_narrow else wide,
+        add=ptx.add(register) if is_narrow else None,
+        multiply=ptx.multiply(register) if is_narrow else None,
+        scaling=scaling,
+        scale_decode=_scale_decode(side, register if is_narrow and scaling == "operand" else wide, device),
+    )
+
+
+def decodes_zero_code(side: Side) -> bool:
+    """Whether the zero bits that stand in past the end of K decode to 0."""
+    return side.format is None or not (side.format.has_zero or (side.format.table and side.format.table[0]))
+
+
+def _rounds_once(side: Side, register: torch.dtype, scaling: str | None) -> bool:
+    """Whether 16-bit arithmetic gives (code - zero) * scale with one rounding."""
+    zero = side.zero.dtype if side.zero else torch.uint8
+    if scaling == "operand" and side.scale:
+        exact_scales = (register, torch.float8_e4m3fn, *(E8M0 if register == torch.bfloat16 else ()))
+        return zero == torch.uint8 and side.scale.dtype in exact_scales
+    return zero == register or (not zero.is_floating_point and (zero.itemsize <= 2 or register == torch.bfloat16))
+
+
+def _decode(format: Format, dtype: torch.dtype, device: Device, biased: bool = False) -> DecodeConfig:
+    decoder = format.name if format.kind == "float" or format.name == "e2m1" else format.kind
+    return DecodeConfig(decoder, format.bits, format.table, ptx.decoder(format, dtype, device, biased), dtype)
+
+
+def _scale_decode(side: Side, dtype: torch.dtype, device: Device) -> DecodeConfig | None:
+    dtype = dtype if dtype in HALVES else torch.float32
+    if side.scale and side.scale.dtype in E8M0:
+        return DecodeConfig("e8m0", 8, (), None, dtype)
+    if side.scale and side.scale.dtype == torch.float8_e4m3fn:
+        return _decode(FORMATS["e4m3"], dtype, device)
+    return None
