@@ -1,0 +1,5 @@
+"""`torch.compile(model, backend="layered")`: Inductor, with a pass that sends its products to the operator."""
+
+from .inductor import LayeredPass, backend
+
+__all__ = ["LayeredPass", "backend"]

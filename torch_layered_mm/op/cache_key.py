@@ -10,6 +10,8 @@ from pathlib import Path
 from ..version import __version__
 from . import torch_private
 
+_ENTRY = "torch.ops.layered.mm"
+
 
 @functools.cache
 def fingerprint() -> str:
@@ -21,5 +23,9 @@ def fingerprint() -> str:
 
 
 def enter_cache_key() -> None:
-    if torch_private.inductor_is_imported():
-        torch_private.inductor_config.unsafe_marked_cacheable_functions["torch.ops.layered.mm"] = fingerprint()
+    if not torch_private.inductor_is_imported():
+        return
+    config = torch_private.inductor_config
+    if (entries := config.unsafe_marked_cacheable_functions).get(_ENTRY) != fingerprint():
+        # PyTorch caches the settings that it hashes, and notices an assignment but not a change in place.
+        config.unsafe_marked_cacheable_functions = {**entries, _ENTRY: fingerprint()}

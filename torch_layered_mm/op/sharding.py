@@ -101,7 +101,7 @@ class _Rules:
                 continue
             if axis == (free if scheme.mn else "k"):
                 unit = math.lcm(unit, scheme.num_quants(data.dtype))
-            if any(part is not None and self._dim(side, part, axis) is not None for part in (scale, zero)):
+            if any(part is not None and self._dim(f"{side}_scale", part, axis) is not None for part in (scale, zero)):
                 order = [*range(len(self.signature.batch)), free, "k"]
                 unit = math.lcm(unit, scheme.blocks(len(order))[order.index(axis)])
         # DTensor gives every rank but the last ceil(size / ranks), of each tensor's own extent.

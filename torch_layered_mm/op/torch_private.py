@@ -31,11 +31,16 @@ def mutates(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
 
+def local_tensor(tensor: torch.Tensor) -> Any:
+    """A DTensor's own shard and not a view of it, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def inductor_is_imported() -> bool:
     return "torch._inductor.config" in sys.modules
 
 
-# These are slow to import, and import Triton, so each is looked up on its first use.
+# Looked up on use, since most are slow to import, and import Triton.
 LAZY = {
     "Inductor": "torch:_TorchCompileInductorWrapper",
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
@@ -43,6 +48,11 @@ LAZY = {
     "RuntimeSchemaInfo": "torch.distributed.tensor._op_schema:RuntimeSchemaInfo",
     "expand_to_full_mesh_op_strategy": "torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
     "register_op_strategy": "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator.register_op_strategy",
+    # These are missing from a build without torch.distributed.
+    "all_gather": "torch:ops._c10d_functional.all_gather_into_tensor.default",
+    "wait_tensor": "torch:ops._c10d_functional.wait_tensor.default",
+    "all_to_all": "torch:ops._dtensor.shard_dim_alltoall.default",
+    "resolve_group": "torch.distributed.distributed_c10d:_resolve_process_group",
 }
 
 
@@ -55,3 +65,8 @@ def __getattr__(name: str) -> Any:
 # For the tensor subclass. Dynamo knows `DisableTorchFunctionSubclass` by identity, so an alias traces.
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+
+
+def is_exporting() -> bool:
+    """On 2.11, Dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
