@@ -1,6 +1,6 @@
 """`torch.ops.layered.mm`, and what PyTorch needs to know about it. Importing this package registers it."""
 
-from . import autocast, autograd, flops, sharding, vmap  # noqa: F401
+from . import aot_inductor, autocast, autograd, flops, sharding, vmap  # noqa: F401
 from .front import mm
 from .late import after_import
 

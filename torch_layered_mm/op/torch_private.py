@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad
 
 DispatchKey = torch._C.DispatchKey
@@ -38,6 +39,12 @@ def local_tensor(tensor: torch.Tensor) -> Any:
 
 def inductor_is_imported() -> bool:
     return "torch._inductor.config" in sys.modules
+
+
+def is_aot_compiling() -> bool:
+    """Whether AOTInductor, and not `torch.compile` or `torch.export`, is tracing."""
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return virtualized is not None and virtualized.V.aot_compilation is True
 
 
 # Looked up on use, since most are slow to import, and import Triton.
