@@ -46,7 +46,7 @@ _PROBES = np.concatenate([-_SIZES, _SIZES])
 
 def find_activation(source: Node) -> tuple[str, list[Node]] | None:
     """The activation that alone reads `source`, and its nodes in order. Only the last one has other readers."""
-    values = {source: _PROBES}
+    values: dict[Node, Any] = {source: _PROBES}
     found = None
     with np.errstate(all="ignore"):
         for node in _elementwise_nodes(source):

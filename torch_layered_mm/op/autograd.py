@@ -3,7 +3,9 @@
 `torch.library.register_autograd` costs four times as much a call, and turns forward-mode tangents into zeros.
 """
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,12 +22,20 @@ _PLAIN = {DispatchKeySet(key).raw_repr() for key in (DispatchKey.CPU, DispatchKe
 
 
 def _autograd(keys: Any, *tensors: Any, **options: Any) -> Tensor:
-    grad_enabled = torch.is_grad_enabled()
-    if not (grad_enabled and any_requires_grad(*tensors)) and not in_dual_level():
+    if not (torch.is_grad_enabled() and any_requires_grad(*tensors)) and not in_dual_level():
         return _below_autograd(keys, tensors, options)
-    state = _State(keys, options, grad_enabled, torch_private.is_forward_grad_enabled())
+    if not torch_private.in_transform():
+        return _apply(functools.partial(_below_autograd, keys), options, *tensors)
+
+    # `apply` turns both modes off, but an outer `torch.func` transform has yet to see this call.
+    backward_mode, forward_mode = torch.is_grad_enabled(), torch_private.is_forward_grad_enabled()
+
+    def run(*args: Any) -> Tensor:
+        with torch.set_grad_enabled(backward_mode), torch_private.set_forward_grad_enabled(forward_mode):
+            return _below_autograd(keys, *args)
+
     with torch_private.allow_single_level():
-        return LayeredMm.apply(state, *tensors)  # type: ignore[attr-defined]
+        return _apply(run, options, *tensors)
 
 
 def _below_autograd(keys: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
@@ -36,35 +46,18 @@ def _below_autograd(keys: Any, tensors: tuple[Any, ...], options: dict[str, Any]
         return MM.redispatch(keys, *tensors, **options)
 
 
-class _State(NamedTuple):
-    keys: Any
-    options: dict[str, Any]
-    grad_enabled: bool
-    forward_grad_enabled: bool
-
-
 class LayeredMm(torch_private.SingleLevelFunction):
     """Its name is the one that profiles and `grad_fn` show."""
 
     @staticmethod
-    def forward(ctx: Any, state: _State, *tensors: Any) -> Tensor:
-        # `apply` has turned both modes off, but an outer `torch.func` transform has yet to see this call.
-        with (
-            torch.set_grad_enabled(state.grad_enabled),
-            torch_private.set_forward_grad_enabled(state.forward_grad_enabled),
-        ):
-            out = _below_autograd(state.keys, tensors, state.options)
-
-        call = Call(*tensors, **state.options)
-        given = {name: tensor for name, tensor in zip(TENSORS, tensors, strict=False) if tensor is not None}
-        ctx.options, ctx.backend, ctx.count = state.options, backends.current_backend(), len(tensors)
-        ctx.layouts = {name: derivatives.Layout.of(tensor) for name, tensor in given.items()}
-        ctx.wanted = {name for name, tensor in given.items() if tensor.requires_grad}
-        keep = derivatives.names_to_save(call, ctx.wanted)
-        ctx.save_for_backward(
-            out if derivatives.uses_output(call) else None,
-            *(given.get(name) if name in keep else None for name in TENSORS),
-        )
+    def forward(ctx: Any, run: Callable[..., Tensor], options: dict[str, Any], *tensors: Any) -> Tensor:
+        out = run(tensors, options)
+        has_residual = len(tensors) == len(TENSORS)  # the dispatcher drops trailing Nones
+        needs = derivatives.needs(ctx.needs_input_grad[2:], options.get("activation"), has_residual)
+        ctx.wanted, ctx.options, ctx.backend = needs.wanted, options, backends.current_backend()
+        ctx.layouts = {name: derivatives.Layout.of(tensors[index]) for name, index in needs.layouts}
+        saved = [tensor if keep else None for tensor, keep in zip(tensors, needs.inputs, strict=False)]
+        ctx.save_for_backward(out if needs.output else None, *saved)
         if in_dual_level():
             ctx.save_for_forward(*tensors)
             ctx.out = out.shape, out.dtype
@@ -79,17 +72,16 @@ class LayeredMm(torch_private.SingleLevelFunction):
             with backends.backend(ctx.backend):
                 out, *tensors = ctx.saved_tensors
                 grads = derivatives.gradients(Call(*tensors, **ctx.options), out, grad, ctx.layouts, ctx.wanted)
-        return (None, *map(grads.get, TENSORS[: ctx.count]))
+        return (None, None, *map(grads.get, TENSORS[: len(ctx.needs_input_grad) - 2]))
 
     @staticmethod
-    def jvp(ctx: Any, _state: None, *tangents: Tensor | None) -> Tensor:  # type: ignore[override]
-        given = {name: tangent for name, tangent in zip(TENSORS, tangents, strict=False) if tangent is not None}
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:  # type: ignore[override]
+        given = {name: tangent for name, tangent in zip(TENSORS, tangents[2:], strict=False) if tangent is not None}
         # With forward mode left off, an outer `jvp` would take this tangent for a constant.
         with torch_private.set_forward_grad_enabled(True):
-            primals: list[Any] = [
-                None if tensor is None else unpack_dual(tensor).primal for tensor in ctx.saved_tensors
-            ]
+            primals: list[Any] = [None if x is None else unpack_dual(x).primal for x in ctx.saved_tensors]
             return derivatives.tangent(Call(*primals, **ctx.options), given, *ctx.out)
 
 
+_apply = LayeredMm.apply  # type: ignore[attr-defined]
 library.impl("mm", _autograd, "Autograd", with_keyset=True)

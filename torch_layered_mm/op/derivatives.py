@@ -6,6 +6,8 @@ The forward pass is the same fused call with or without gradients. An activation
 when it is needed, and is never kept.
 """
 
+import functools
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -37,29 +39,37 @@ class Layout(NamedTuple):
         return Layout(tensor.shape, tensor.dtype, tensor.dim() > 1 and is_one(tensor.stride(-1)))
 
 
-def uses_output(call: Call) -> bool:
-    """relu's output shows where its input was positive, which saves a product."""
-    return call.activation == "relu" and call.residual is None
+class Needs(NamedTuple):
+    """What `gradients` reads, and so what the forward pass saves."""
+
+    wanted: frozenset[str]
+    inputs: tuple[bool, ...]
+    output: bool
+    layouts: tuple[tuple[str, int], ...]  # the name and the position of each input whose layout is read
 
 
-def names_to_save(call: Call, wanted: set[str]) -> set[str]:
-    """The inputs that `gradients` reads. A frozen weight's layer keeps no activations alive."""
+@functools.cache
+def needs(requires_grad: tuple[bool, ...], activation: str | None, has_residual: bool) -> Needs:
+    """A layer with a frozen weight and no activation keeps no input alive."""
+    wanted = frozenset(itertools.compress(TENSORS, requires_grad))
     inner = wanted - {"residual"}
-    if "alpha" in inner or (inner and call.activation is not None and not uses_output(call)):
-        return set(TENSORS) - {"residual"}
-    names = set()
+    output = activation == "relu" and not has_residual  # it shows where the sum was positive, which saves a product
+    names: set[str] = set()
+    if "alpha" in inner or (inner and activation is not None and not output):
+        names = set(TENSORS) - {"residual"}
     for side, parts in _PARTS.items():
         if inner.intersection(parts):
             names |= {"alpha", *_PARTS[_OTHER[side]]}
         if inner.intersection(parts[1:]):
             names |= set(parts)
-    return names
+    layouts = tuple((name, index) for index, name in enumerate(TENSORS) if name in wanted or name in _PARTS)
+    return Needs(wanted, tuple(name in names for name in TENSORS), output, layouts)
 
 
 def gradients(
-    call: Call, out: Tensor | None, grad: Tensor, layouts: Mapping[str, Layout], wanted: set[str]
+    call: Call, out: Tensor | None, grad: Tensor, layouts: Mapping[str, Layout], wanted: frozenset[str]
 ) -> dict[str, Tensor]:
-    """The gradient of each wanted input. `out` is given if `uses_output`."""
+    """The gradient of each wanted input. `out` is given if `needs` asks for it."""
     for name in wanted:
         _check_differentiable(name, layouts[name].dtype)
     call = call._replace(strategy=backward_strategy(call.strategy))

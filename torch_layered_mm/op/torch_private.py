@@ -18,6 +18,7 @@ any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
 # Unlike `autograd.Function`, it may be applied inside the dispatcher while `torch.func` transforms are active.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+in_transform = torch._C._are_functorch_transforms_active
 allow_single_level = enable_single_level_autograd_function
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
@@ -77,3 +78,13 @@ DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 def is_exporting() -> bool:
     """On 2.11, Dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` too."""
     return torch.compiler._is_exporting_flag
+
+
+def is_tracing() -> bool:
+    """On 2.11, `torch.compiler.is_compiling()` is false in code that the compiler runs on fake tensors."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return any(hooks)

@@ -20,7 +20,9 @@ def _vmap(info: Any, in_dims: tuple[int | None, ...], *tensors: Any, **options: 
         if tensor is not None
     }
     # One example is checked, because the larger call could accept what it would refuse.
-    example = {name: _one_example(tensor) if name in mapped else tensor for name, tensor in given.items()}
+    example: dict[str, Any] = {
+        name: _one_example(tensor) if name in mapped else tensor for name, tensor in given.items()
+    }
     rank = len(check(Call(**example, **options)).batch) + 2
     lhs_vector, rhs_vector = example["lhs"].dim() == 1, example["rhs"].dim() == 1
 
