@@ -100,12 +100,16 @@ def test_nan_and_inf_spread_as_in_matmul(slabs):
     torch.testing.assert_close(run(lhs, **raw("rhs", parts, "int4-g16"), activation="relu"), expected, equal_nan=True)
 
 
-def test_autocast_and_onednn_settings_do_not_narrow_float32(monkeypatch):
+def test_autocast_and_onednn_settings_do_not_narrow_float32():
     lhs, rhs = torch.randn(64, 64), torch.randn(64, 64)
     with torch.autocast("cpu"):
         assert_close(run(lhs, rhs), lhs.double() @ rhs.double())
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
-    assert_close(run(lhs, rhs), lhs.double() @ rhs.double())
+    settings = torch.backends.mkldnn.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        assert_close(run(lhs, rhs), lhs.double() @ rhs.double())
+    finally:
+        settings.fp32_precision = before
 
 
 @pytest.mark.parametrize("scheme", [None, "int4-g32"])

@@ -59,4 +59,4 @@ def test_any_text_round_trips_or_raises_our_error(text):
         assert "expected" in str(error)
     else:
         assert Scheme.parse(str(scheme)) == scheme
-        assert scheme.transposed().transposed() == scheme
+        assert scheme.transposed().transposed() == Scheme(scheme.value, scheme.block, scheme.mn)

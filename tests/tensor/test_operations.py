@@ -85,7 +85,7 @@ def test_to_changes_the_logical_dtype_and_moves_the_parts():
         lambda q: q[0, 0], lambda q: torch.empty(8, 40).copy_(q), lambda q: q.copy_(torch.empty(8, 40)),
         lambda q: torch.cat([q, q], 1), lambda q: torch.cat([q, torch.ones(8, 40)]),
         lambda q: torch.cat([q, lmm.quantize(torch.ones(8, 40), "int4-g8")]), lambda q: q[None].transpose(0, 1),
-        lambda q: lmm.quantize(q, "int4-g8"), lambda q: torch.nn.functional.embedding(torch.tensor([0]), q),
+        lambda q: lmm.quantize(q, "int4-g8"), lambda q: torch.nn.functional.embedding(torch.tensor([0]), q, max_norm=1),
     ],
 )  # fmt: skip
 def test_nothing_unpacks_in_silence(operation):

@@ -51,7 +51,7 @@ def test_products_and_their_gradients(kind, name):
         assert_close(PRODUCTS[name](w, x, b), expected)
 
 
-@pytest.mark.parametrize(("left", "right"), itertools.product(["dense", *KINDS], KINDS))
+@pytest.mark.parametrize(("left", "right"), list(itertools.product(["dense", *KINDS], KINDS)))
 @pytest.mark.parametrize("activation", [None, "swiglu"])
 def test_any_pair_contracts_either_axis_with_an_epilogue(left, right, activation):
     bias, alpha, residual = torch.randn(32), torch.rand(32, 1).bfloat16(), torch.randn(32, 16 if activation else 32)
@@ -137,3 +137,11 @@ def test_export_saves_and_loads(strict):
     torch.export.save(program, file)
     assert torch.equal(torch.export.load(file).module()(x), layer(x))
     assert MM.default in [node.target for node in program.run_decompositions().graph.nodes]
+
+
+def test_compiling_does_not_drop_a_scale_gradient_in_silence():
+    torch.compiler.reset()
+    w, x = make("int4-g16"), torch.randn(3, 32, requires_grad=True)
+    w.scale.requires_grad_()
+    with pytest.raises(RuntimeError, match="scale of a QuantizedTensor requires grad"):
+        torch.compile(lambda x: F.linear(x, w), backend="aot_eager", fullgraph=True)(x)

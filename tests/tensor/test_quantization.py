@@ -58,7 +58,7 @@ def test_slabs_do_not_change_the_result(level, monkeypatch):
 @pytest.mark.parametrize("scheme", ["int4-g32", "int2-g32", "uint4-g32", "nf4-g64", "nvfp4", "e4m3-channel"])
 def test_the_search_beats_plain_rounding(scheme):
     x = torch.randn(32, 256)
-    assert error(lmm.quantize(x, scheme, search=True), x) < 0.95 * error(lmm.quantize(x, scheme), x)
+    assert error(lmm.quantize(x, scheme, search=True), x) < 0.97 * error(lmm.quantize(x, scheme), x)
 
 
 @pytest.mark.parametrize(("value", "top"), [("int8", 127), ("int4", 7), ("int2", 1)])

@@ -36,10 +36,10 @@ def pack(codes: Tensor, bits: int, dim: int = -1, store: torch.dtype = torch.uin
     packed = codes.view(torch.uint8)
     if bits < 8:
         count = 8 // bits
-        fields = (packed.movedim(dim, -1) & (1 << bits) - 1).unflatten(-1, (codes.shape[dim] // count, count))
-        packed = fields[..., 0]
+        fields, mask = packed.movedim(dim, -1).unflatten(-1, (codes.shape[dim] // count, count)), (1 << bits) - 1
+        packed = fields[..., 0] & mask
         for index in range(1, count):
-            packed = packed | fields[..., index] * (1 << index * bits)
+            packed.add_(fields[..., index] & mask, alpha=1 << index * bits)
         packed = packed.movedim(-1, dim)
     return packed.view(store) if store.itemsize == 1 else _reinterpret(packed, store, dim)
 

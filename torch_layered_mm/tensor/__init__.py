@@ -1,8 +1,13 @@
 """`QuantizedTensor` and `quantize`. Importing this package registers what the tensor can do."""
 
+import torch
+
 from . import operations  # noqa: F401
 from .products import unwrap as unwrap
 from .quantization import quantize
 from .subclass import QuantizedTensor
+
+if torch.distributed.is_available():
+    from . import distributed  # noqa: F401
 
 __all__ = ["QuantizedTensor", "quantize"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..op.torch_private import DisableTorchFunctionSubclass
+from ..op.torch_private import DisableTorchFunctionSubclass, is_tracing
 from ..quant.formats import FLOATS
 from .parts import TENSORS, Parts, concatenated, refusal
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
@@ -53,8 +53,20 @@ def _axis(parts: Parts, dim: int, extra: int = 0) -> int:
 _view(aten.detach.default)(lambda parts: parts.map(Tensor.detach))
 _view(aten.alias.default)(lambda parts: parts)
 _view(aten.t.default)(lambda parts: _transpose(parts, 0, -1))
-handles(FUNCTIONS, torch.dequantize)(QuantizedTensor.dequantize)
-handles(OPERATORS, aten.dequantize.self)(QuantizedTensor.dequantize)
+
+
+@handles(OPERATORS, aten.dequantize.self)
+def _dequantize(x: QuantizedTensor) -> Tensor:
+    return parts_of(x).dense(x.dtype)
+
+
+@handles(FUNCTIONS, aten.dequantize.self, torch.dequantize)
+def _dequantize_frozen(x: QuantizedTensor) -> Tensor:
+    """The wrapper may require grad, as `nn.Parameter` makes it by default, but codes have no gradient."""
+    with DisableTorchFunctionSubclass():
+        if is_tracing():
+            return aten.dequantize.self(x.detach())
+        return parts_of(x).dense(x.dtype)
 
 
 def _register_transpose(function: Any, operator: Callable[[Tensor], Tensor]) -> None:
@@ -63,7 +75,7 @@ def _register_transpose(function: Any, operator: Callable[[Tensor], Tensor]) -> 
     @handles(FUNCTIONS, function)
     def transpose(x: QuantizedTensor) -> Tensor:
         with DisableTorchFunctionSubclass():
-            if x.dim() != 2 or torch.compiler.is_compiling():
+            if x.dim() != 2 or is_tracing():
                 return operator(x)
             zero, factor = (None if part is None else part.t() for part in (x.zero, x.global_scale))
             return QuantizedTensor(
@@ -174,6 +186,14 @@ def _index_select(x: QuantizedTensor, dim: int, index: Tensor) -> Tensor:
         parts, index = parts._replace(order=None), parts.order.argsort().index_select(0, index)
     with _tracking(parts):
         return wrap(parts.gathered(axis, index), x.dtype)
+
+
+@handles(FUNCTIONS, torch.nn.functional.embedding)
+def _embedding(input: Tensor, weight: Tensor, *args: Any, max_norm: float | None = None, **training: Any) -> Tensor:
+    """Decodes only the rows that are looked up, so that an embedding can share a quantized output layer's weight."""
+    if max_norm is not None:
+        raise refusal("max_norm would rewrite its rows")
+    return weight.index_select(0, input.reshape(-1)).dequantize().view(*input.shape, weight.shape[1])
 
 
 @handles(OPERATORS, aten.cat.default)

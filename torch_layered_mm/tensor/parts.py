@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
+from ..op.torch_private import is_tracing
 from ..quant.dequantize import dequantize
 from ..quant.packing import pack, unpack
 from ..quant.scheme import Scheme
-from ..quant.windows import broadcast, slab_size, windows
+from ..quant.windows import Window, broadcast, slab_size, whole, windows
 
 TENSORS = ("codes", "scale", "zero", "global_scale", "order")
 _FACTORS = TENSORS[1:4]  # the parts that may broadcast
@@ -166,17 +167,23 @@ class Parts(NamedTuple):
             return self.transposed().dense(dtype).mT.contiguous()
         if self.rank == 1:
             return self.map_axes(lambda _, part: part[None]).dense(dtype)[0]
-        scale, zero, factor = (None if part is None else self._lift(part) for part in self[1:4])  # type: ignore[arg-type]
-        assert scale is not None
-        exact = torch.float64 if torch.float64 in (dtype, scale.dtype) else torch.float32
-        result = self.codes.new_empty(self.shape, dtype=dtype)
-        traced = torch.compiler.is_compiling() or result.is_meta  # then sizes may be symbolic, and memory is no matter
-        for window in [None] if traced else windows(self.shape, slab_size(result.device), self.blocks):
-            values = dequantize(self.codes, scale, zero, self.scheme, exact, window)
-            if factor is not None:
-                values = values * (factor if window is None else factor[broadcast(window, factor.shape)])
-            result[window or ...] = values
+        exact = torch.float64 if torch.float64 in (dtype, self.scale.dtype) else torch.float32
+        if is_tracing() or self.codes.is_meta:  # sizes may be symbolic, and nothing is allocated
+            result = self.values(exact, whole(self.shape)).to(dtype).contiguous()
+        else:
+            result = self.codes.new_empty(self.shape, dtype=dtype)
+            for window in windows(self.shape, slab_size(result.device), self.blocks):
+                result[window] = self.values(exact, window)
         return result if self.order is None else result.index_select(-1, self.order.argsort())
+
+    def values(self, dtype: torch.dtype, window: Window) -> Tensor:
+        """A window of the stored values of a (*batch, free, K) tensor."""
+        zero = None if self.zero is None else self._lift(self.zero)
+        values = dequantize(self.codes, self._lift(self.scale), zero, self.scheme, dtype, window)
+        if self.global_scale is None:
+            return values
+        factor = self._lift(self.global_scale)
+        return values.mul_(factor[broadcast(window, factor.shape)])
 
 
 def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
@@ -246,6 +253,6 @@ def _equal(first: Tensor | None, second: Tensor | None) -> bool:
     """False where the values are unknown."""
     if first is second:
         return True
-    if first is None or second is None or first.is_meta or torch.compiler.is_compiling():
+    if first is None or second is None or first.is_meta or is_tracing():
         return False
     return first.shape == second.shape and torch.equal(first.double(), second.double())

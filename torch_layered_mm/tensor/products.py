@@ -1,7 +1,4 @@
-"""Every product with a `QuantizedTensor` becomes one call of the operator.
-
-Dynamo traces the common cases, so they read only tensors, strings and numbers.
-"""
+"""Every product with a `QuantizedTensor` becomes one call of the operator."""
 
 from typing import Any
 
@@ -12,6 +9,7 @@ from torch import Tensor
 from ..errors import InvalidInputError
 from ..op.front import mm
 from ..op.library import MM
+from ..op.torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
 from ..plan.call import TENSORS, Call
 from ..quant.dequantize import decode_scale
 from ..quant.formats import FLOATS
@@ -27,8 +25,15 @@ def unwrap(call: Call) -> Call:
 
 
 @handles(FUNCTIONS, torch.ops.layered.mm, MM)
-@handles(OPERATORS, MM)
 def _product(*args: Any, **kwargs: Any) -> Tensor:
+    if is_exporting():  # it loses track of a wrapper's parts here, so the wrapper goes into its graph
+        with DisableTorchFunctionSubclass():
+            return MM(*args, **kwargs)
+    return _unwrapped_product(*args, **kwargs)
+
+
+@handles(OPERATORS, MM)
+def _unwrapped_product(*args: Any, **kwargs: Any) -> Tensor:
     call, unsorted = _unwrap(Call(*args, **kwargs))
     result = MM(
         *call[:9], lhs_scheme=call.lhs_scheme, rhs_scheme=call.rhs_scheme,
@@ -41,25 +46,32 @@ def _product(*args: Any, **kwargs: Any) -> Tensor:
 
 @handles(FUNCTIONS, F.linear)
 @handles(OPERATORS, aten.linear.default)
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-    """`activation(input @ weight.T + bias)`. A layer's usual call builds no transposed wrapper."""
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    strategy: str | None = None,
+) -> Tensor:
+    """`activation(input @ weight.T + bias)`, for any kind of weight. A layer's usual call transposes no wrapper."""
     if (
         isinstance(weight, QuantizedTensor)
+        and not is_tracing()
         and weight.k_dim == -1
-        and weight.order is None
-        and weight.global_scale is None
         and weight.codes.dim() == 2
+        and weight.order is None
+        and (weight.global_scale is None or weight.global_scale.dim() == 0)
         and not isinstance(input, QuantizedTensor)
         and input.dtype in FLOATS
     ):
         zero = None if weight.zero is None else weight.zero.t()
         return MM(
-            input, weight.codes.t(), bias, None, weight.scale.t(), None, zero,
-            rhs_scheme=weight._along_k, activation=activation,
+            input, weight.codes.t(), bias, None, weight.scale.t(), None, zero, weight.global_scale,
+            rhs_scheme=weight._along_k, activation=activation, strategy=strategy,
         )  # fmt: skip
     if weight.dim() > 2:
         raise InvalidInputError(f"weight has {weight.dim()} dimensions; expected 1 or 2")
-    return MM(input, weight.t(), bias, activation=activation)
+    return MM(input, weight.t(), bias, activation=activation, strategy=strategy)
 
 
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.linalg.matmul)
@@ -189,7 +201,7 @@ def _apply_order(fields: dict[str, Any], side: str) -> list[tuple[int, Tensor]]:
             )
         if other.dim() == 0 or other.shape[dim] != order.shape[0]:
             raise InvalidInputError(
-                f"{side} has K = {order.shape[0]} and {_other(side)} has shape {tuple(other.shape)}; expected the same K"
+                f"{side} has K = {len(order)} and {_other(side)} has shape {tuple(other.shape)}; expected the same K"
             )
         fields[_other(side)] = other.index_select(dim, order)
         return []

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import backends
 from ..errors import InvalidInputError
 from ..op.library import library
+from ..op.torch_private import is_exporting
 from ..plan.checks import MAX_RANK
 from ..quant.dequantize import decode_scale
 from ..quant.formats import E8M0, FLOATS, SCALES, STORES
@@ -22,6 +23,12 @@ library.define(
     "bool symmetric_range=False, bool check=True, bool search=False) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+# `torch.export` records operators, not constructors. This one decomposes into nothing.
+library.define(
+    "_wrap(Tensor codes, Tensor scale, Tensor? zero, Tensor? global_scale, Tensor? order, str scheme, int k_dim, "
+    "ScalarType dtype, SymInt[] shape) -> Tensor"
+)
+library.impl("_wrap", lambda *parts: QuantizedTensor(*parts), "CompositeImplicitAutograd")
 
 
 def quantize(
@@ -66,7 +73,8 @@ def quantize(
     global_scale = parts[-1] if parts[-1].dim() == 0 else None
     parts = [part.squeeze(0) if x.dim() == 1 else part.mT if k_dim == -2 else part for part in parts if part.dim()]
     zero = parts[2] if len(parts) > 2 else None
-    return QuantizedTensor(parts[0], parts[1], zero, global_scale, None, text, k_dim, x.dtype, tuple(x.shape))
+    build = torch.ops.layered._wrap.default if is_exporting() else QuantizedTensor
+    return build(parts[0], parts[1], zero, global_scale, None, text, k_dim, x.dtype, tuple(x.shape))
 
 
 def checked_recipe(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..op.torch_private import DisableTorchFunctionSubclass, make_wrapper_subclass
+from ..op.torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..plan.call import Operand
 from ..plan.checks import logical_shape
 from ..quant.formats import FLOATS
@@ -49,7 +49,7 @@ class QuantizedTensor(Tensor):
     global_scale: Tensor | None
     order: Tensor | None
     k_dim: int
-    # The scheme when K is contracted, and when the free axis is. They are strings so that Dynamo can read them.
+    # The scheme when K is contracted, and when the free axis is. As strings, they are ready for the operator.
     _along_k: str
     _along_free: str
 
@@ -107,13 +107,11 @@ class QuantizedTensor(Tensor):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes that are really stored."""
-        return sum(getattr(self, name).nbytes for name in self.__tensor_flatten__()[0])
+        return sum(part.numel() * part.itemsize for part in parts_of(self)[:5] if part is not None)
 
     def dequantize(self) -> Tensor:
         """The values as a new dense tensor of the logical shape and dtype."""
-        if torch.compiler.is_dynamo_compiling():
-            return torch.ops.aten.dequantize.self(self)  # one node, so that Dynamo doesn't trace the decoder
-        return parts_of(self).dense(self.dtype)
+        return torch.ops.aten.dequantize.self(self)  # one node to a tracer
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         extras = "".join(f", {name}=..." for name in TENSORS[2:] if getattr(self, name) is not None)
@@ -157,6 +155,8 @@ class QuantizedTensor(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in FUNCTIONS:
+            if is_tracing() and torch.is_grad_enabled():
+                _refuse_trainable_parts([*args, *kwargs.values()])
             return FUNCTIONS[function](*args, **kwargs)
         with DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
@@ -189,6 +189,17 @@ def checked_dim(dim: int, rank: int) -> int:
     if not isinstance(dim, int) or dim not in allowed:
         raise InvalidInputError(f"dim is {dim}; expected one of the last two of {rank} dimensions")
     return dim if dim < 0 else dim - rank
+
+
+def _refuse_trainable_parts(arguments: list[Any]) -> None:
+    """A compiled graph differentiates wrappers, not their parts, so such a gradient would be lost without a word."""
+    for x in arguments:
+        for name in TENSORS[1:4] if isinstance(x, QuantizedTensor) else ():
+            if getattr(x, name) is not None and getattr(x, name).requires_grad:
+                raise InvalidInputError(
+                    f"the {name} of a QuantizedTensor requires grad under torch.compile; expected a frozen one. To "
+                    "train it there, give the codes, the scale and the scheme to the operator as arguments of their own"
+                )
 
 
 @functools.lru_cache(maxsize=1024)

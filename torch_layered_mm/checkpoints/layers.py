@@ -1,0 +1,76 @@
+"""Finds a checkpoint's quantized layers and converts them, one at a time. It serves every format."""
+
+import re
+
+import torch
+
+from ..errors import InvalidInputError
+from ..tensor import QuantizedTensor
+from .files import TensorFiles
+from .methods import Method
+
+# The tensors that a quantized layer may have, in any format.
+_PART = re.compile(r"(.+?)\.(qweight|qzeros|scales|g_idx|weight(?:[._].+)?|(?:input|output|pre_quant)_[a-z_]+)")
+# Those that only a quantized layer has.
+_SIGN = re.compile(r"qweight|qzeros|weight_(packed|blocks|scale.*|zero.*|global_scale)|weight\.(absmax|quant_.*)")
+# Calibrated ranges of activations. They don't bear on the weights, and inputs stay unquantized here.
+_CALIBRATION = re.compile(r"(input|output)_(global_)?(scale|zero_point|amax)")
+_DENSE = ("F64", "F32", "F16", "BF16")
+
+
+class QuantizedLayers:
+    """`tensors` has the names of each quantized layer's tensors by their suffixes, under the checkpoint's names."""
+
+    def __init__(self, files: TensorFiles, method: Method) -> None:
+        self.files, self._method = files, method
+        self.tensors = find_layers(files)
+
+    def dense_names(self) -> list[str]:
+        taken = {name for names in self.tensors.values() for name in names.values()}
+        return [name for name in self.files.entries if name not in taken]
+
+    def blame(self, layer: str, cause: str) -> InvalidInputError:
+        return InvalidInputError(f"{self.files.where(self.tensors[layer].values())}: layer {layer}: {cause}")
+
+    def read(self, layer: str, dtype: torch.dtype, config_name: str) -> QuantizedTensor:
+        """`config_name` is the layer's name in the config."""
+        try:
+            return self._read(layer, dtype, config_name)
+        except InvalidInputError as error:
+            raise self.blame(layer, str(error)) from None
+
+    def _read(self, layer: str, dtype: torch.dtype, config_name: str) -> QuantizedTensor:
+        if layer in self._method.ignored:
+            raise InvalidInputError("its tensors are quantized, but the config lists it as left dense")
+        layout, names = self._method.layout_of(config_name), self.tensors[layer]
+        suffixes = layout.required + layout.optional
+        for suffix in layout.required:
+            if suffix not in names:
+                raise InvalidInputError(f"tensor {layer}.{suffix} is missing; the config expects {layout.required}")
+        for suffix in names:
+            if suffix not in suffixes and not _CALIBRATION.fullmatch(suffix):
+                raise InvalidInputError(f"tensor {names[suffix]} is of an unknown variant; expected only {suffixes}")
+        tensors = self.files.read(names[suffix] for suffix in suffixes if suffix in names)
+        # The copy lets go of the file, which a later save may replace.
+        parts = [tensors.pop(names[suffix]).clone() if suffix in names else None for suffix in suffixes]
+        return layout.convert(*parts, dtype=dtype)
+
+
+def find_layers(files: TensorFiles) -> dict[str, dict[str, str]]:
+    """The tensors decide which layers are quantized, since configs name the dense ones in many ways."""
+    groups: dict[str, dict[str, str]] = {}
+    quantized = set()
+    for name, entry in files.entries.items():
+        match = _PART.fullmatch(name)
+        is_codes = entry.dtype not in _DENSE and (
+            match[2] == "weight" if match else name.endswith(("_blocks", "_proj"))
+        )
+        if is_codes or (match and _SIGN.fullmatch(match[2])):
+            if re.search(r"\bexperts\b", name):
+                raise InvalidInputError(
+                    f"{entry.path}: tensor {name} holds quantized experts, which need a grouped product; expected a "
+                    "checkpoint whose experts are dense"
+                )
+            quantized.add(match[1] if match else name)
+        groups.setdefault(match[1] if match else name, {})[match[2] if match else "weight"] = name
+    return {layer: names for layer, names in groups.items() if layer in quantized}

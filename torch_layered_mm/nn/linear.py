@@ -1,0 +1,120 @@
+"""`Linear`: `nn.Linear` on the operator."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InvalidInputError
+from ..plan.call import ACTIVATIONS
+from ..plan.strategy import Strategy
+from ..quant.scheme import Scheme
+from ..tensor import QuantizedTensor, quantize
+from ..tensor.products import linear
+
+
+class Linear(nn.Linear):
+    """`activation(x @ weight.T + bias)` in one call, with a weight that is dense or a `QuantizedTensor`.
+
+    Args:
+        activation: one of the operator's. Under `swiglu`, the rows alternate between gate and up, and the output
+            has `out_features / 2` columns.
+        activation_scheme: quantizes the input on every call, as in `int8-channel` for one scale a token.
+        strategy: passed to the operator.
+    """
+
+    activation: str | None = None
+    activation_scheme: str | None = None
+    strategy: str | None = None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        activation_scheme: Scheme | str | None = None,
+        strategy: Strategy | str | None = None,
+    ) -> None:
+        options = checked_options(out_features, activation, activation_scheme, strategy)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        vars(self).update(options)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.activation_scheme is not None:
+            input = _quantized_input(input, self.activation_scheme)
+        return linear(input, self.weight, self.bias, self.activation, self.strategy)
+
+    def extra_repr(self) -> str:
+        scheme = self.weight.scheme if isinstance(self.weight, QuantizedTensor) else None
+        options = {"scheme": scheme, **self.options()}
+        return super().extra_repr() + "".join(f", {name}={value}" for name, value in options.items() if value)
+
+    def options(self) -> dict[str, str | None]:
+        """The constructor's keyword arguments."""
+        return {"activation": self.activation, "activation_scheme": self.activation_scheme, "strategy": self.strategy}
+
+
+def checked_options(
+    out_features: int,
+    activation: str | None = None,
+    activation_scheme: Scheme | str | None = None,
+    strategy: Strategy | str | None = None,
+) -> dict[str, str | None]:
+    if activation is not None and activation not in ACTIVATIONS:
+        raise InvalidInputError(f"activation is {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+    if activation == "swiglu" and out_features % 2:
+        raise InvalidInputError(f"activation is 'swiglu' and out_features is {out_features}; expected an even number")
+    scheme = None if activation_scheme is None else Scheme.parse(activation_scheme, "activation_scheme")
+    if scheme is not None and (scheme.mn or len(scheme.block) > 2):
+        raise InvalidInputError(f"activation_scheme is {scheme}; expected no -mn and no batch blocks, as inputs vary")
+    return {
+        "activation": activation,
+        "activation_scheme": None if scheme is None else str(scheme),
+        "strategy": None if strategy is None else str(Strategy.parse(strategy)),
+    }
+
+
+def _quantized_input(x: Tensor, scheme: str) -> Tensor:
+    is_preset = "-" not in scheme
+    quantized = quantize(x, scheme, scale_dtype=None if is_preset else torch.float32, check=False)
+    if torch.is_grad_enabled() and x.requires_grad:  # the gradient passes straight through the rounding
+        return quantized.dequantize() + (x - x.detach())
+    return quantized
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """transformers' linear layer with a (K, N) weight. If a model has one, its module is imported already."""
+    return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Subclasses are left out: they compute something else, or their parent reads the weight itself."""
+    return type(module) in (nn.Linear, Linear) or is_conv1d(module)
+
+
+def rows_of(module: nn.Module) -> Tensor:
+    """A linear layer's weight as (N, K)."""
+    weight = module.get_parameter("weight")
+    return weight.detach().t() if is_conv1d(module) else weight
+
+
+def as_parameter(weight: Tensor, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(weight.detach(), requires_grad and not isinstance(weight, QuantizedTensor))
+
+
+def adopt(module: Any, weight: nn.Parameter | None = None) -> Linear:
+    """Makes a linear layer a `Linear` in place, so that its hooks and every reference to it hold."""
+    if is_conv1d(module):
+        weight = as_parameter(rows_of(module), module.weight.requires_grad) if weight is None else weight
+        module.out_features, module.in_features = weight.shape
+    module.__class__ = Linear
+    if weight is not None:
+        module.weight = weight
+    if hasattr(module, "_old_forward"):  # accelerate's hook calls the method that it found
+        module._old_forward = Linear.forward.__get__(module)
+    return module

@@ -1,0 +1,114 @@
+"""Fuses the gate and up layers of Llama-style MLPs into one call of the operator."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InvalidInputError
+from ..op.torch_private import has_hooks
+from ..tensor import QuantizedTensor
+from ..tensor.subclass import parts_of, wrap
+from .convert import saving_hook
+from .linear import Linear, as_parameter
+from .selection import weights_of
+
+_CHILDREN = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
+
+class SwiGLU(nn.Module):
+    """`down_proj(silu(gate(x)) * up(x))`, with the rows of gate and up alternating in `swiglu_proj`."""
+
+    def __init__(self, swiglu_proj: Linear, down_proj: nn.Module) -> None:
+        super().__init__()
+        self.swiglu_proj, self.down_proj = swiglu_proj, down_proj
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.swiglu_proj(x))
+
+
+def fuse_swiglu(model: nn.Module) -> list[str]:
+    """Fuses each submodule that computes `down_proj(silu(gate_proj(x)) * up_proj(x))`, and returns their names.
+
+    The weights, dense or quantized, keep their values. An MLP is left alone if it has hooks or shared weights, or if
+    its two layers differ in scheme or options.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidInputError(f"model is a {type(model).__name__}; expected an nn.Module")
+    shared = {name for weight in weights_of(model) if len(weight.holders) > 1 for name, _, _ in weight.holders}
+    names = [name for name, module in model.named_modules() if name and is_swiglu(module)]
+    make_savable = saving_hook(model)
+    fused = []
+    for name in names:
+        if not shared & {f"{name}.gate_proj", f"{name}.up_proj"} and (mlp := fused_mlp(model.get_submodule(name))):
+            model.set_submodule(name, mlp)
+            make_savable()
+            fused.append(name)
+    return fused
+
+
+def is_swiglu(mlp: Any) -> bool:
+    if {name for name, _ in mlp.named_children()} != _CHILDREN or [*mlp.parameters(False), *mlp.buffers(False)]:
+        return False
+    replaced = (mlp, mlp.gate_proj, mlp.up_proj, mlp.act_fn)
+    if any(has_hooks(module) or "forward" in vars(module) for module in replaced):
+        return False
+    if any(type(layer) not in (nn.Linear, Linear) for layer in (mlp.gate_proj, mlp.up_proj)):
+        return False
+    return type(mlp.act_fn).__name__ in ("SiLU", "SiLUActivation") and _has_plain_forward(mlp)
+
+
+def _has_plain_forward(mlp: nn.Module) -> bool:
+    """Some MLPs have the same four children but also clamp or scale, so read what `forward` does."""
+
+    class Children(torch.fx.Tracer):
+        def is_leaf_module(self, *_: Any) -> bool:  # type: ignore[override]
+            return True
+
+    def expression(node: Any) -> Any:
+        if not isinstance(node, torch.fx.Node):
+            return node
+        return "x" if node.op == "placeholder" else (node.target, *map(expression, node.args), *node.kwargs)
+
+    try:
+        *nodes, output = Children().trace(mlp).nodes
+    except Exception:  # whatever fx can't trace is not the plain form
+        return False
+    gate, up = ("act_fn", ("gate_proj", "x")), ("up_proj", "x")
+    forms = [("down_proj", (operator.mul, *factors)) for factors in ((gate, up), (up, gate))]
+    return len(nodes) == 6 and expression(output.args[0]) in forms
+
+
+def fused_mlp(mlp: Any) -> SwiGLU | None:
+    gate, up = mlp.gate_proj, mlp.up_proj
+    options, other = (layer.options() if isinstance(layer, Linear) else {} for layer in (gate, up))
+    options, other = ({name: value for name, value in each.items() if value} for each in (options, other))
+    if options != other or "activation" in options or _kind(gate) != _kind(up):
+        return None
+    try:
+        weight = _interleaved(gate.weight, up.weight)
+    except InvalidInputError:  # the two are quantized differently
+        return None
+    layer = Linear(gate.in_features, 2 * gate.out_features, False, "meta", activation="swiglu", **options)  # type: ignore[arg-type]
+    layer.weight = weight
+    if gate.bias is not None:
+        layer.bias = _interleaved(gate.bias, up.bias)
+    fused = SwiGLU(layer.train(gate.training), mlp.down_proj)
+    fused.training = mlp.training
+    return fused
+
+
+def _kind(layer: nn.Linear) -> list[Any]:
+    if type(layer.weight) not in (nn.Parameter, QuantizedTensor):
+        return [id(layer)]
+    return [(type(part), part.shape, part.dtype, part.device, part.requires_grad) for part in layer.parameters()]
+
+
+def _interleaved(gate: Tensor, up: Tensor) -> nn.Parameter:
+    with torch.no_grad():
+        index = torch.arange(2 * len(gate), device=gate.device).view(2, -1).T.flatten()
+        rows = torch.cat([gate, up]).index_select(0, index)
+    if isinstance(rows, QuantizedTensor):
+        rows = wrap(parts_of(rows).in_fast_layout(), rows.dtype)
+    return as_parameter(rows, gate.requires_grad)
