@@ -2,16 +2,20 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
+from ..errors import InvalidInputError
 from ..kernels import entries
 from ..plan.config import Sizes
 from ..plan.device import Device
 from ..plan.launch import Launch, Pointer
+from ..plan.problem import ALIGNMENT
 from . import triton_private
 
 
@@ -53,10 +57,28 @@ class Typed(NamedTuple):
     type: str
     divisor: int = 1
     constant: Any = None
+    spelling: str = ""  # tells apart constants that are equal, such as 1 and 1.0
 
 
 Argument = Typed | tuple[Typed, ...]
 ABSENT = Typed("constexpr")
+
+
+def is_jit_function(function: Any) -> bool:
+    return isinstance(function, triton.JITFunction)
+
+
+def typed_argument(name: str, value: Any) -> Typed:
+    """How the compiler is to see one argument of a caller's own function."""
+    if isinstance(value, torch.Tensor) and value.dtype in triton_private.DTYPES:
+        return Typed(f"*{triton_private.type_name(value.dtype)}", math.gcd(value.data_ptr(), ALIGNMENT))
+    if isinstance(value, tl.constexpr):
+        return Typed("constexpr", constant=value.value, spelling=repr(value))
+    if isinstance(value, int) and abs(value) < 2**63:
+        return Typed("i32" if abs(value) < 2**31 else "i64", math.gcd(value, ALIGNMENT))
+    if isinstance(value, float):
+        return Typed("fp32")
+    raise InvalidInputError(f"{name} holds a {type(value).__name__}; expected real tensors, numbers and tl.constexpr")
 
 
 def compile_launch(

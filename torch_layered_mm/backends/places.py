@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import InvalidInputError, UnavailableError
+from ..plan.device import Device
+from ..plan.launch import Launch
 from .choice import current_backend
 
 if TYPE_CHECKING:
     from .launching import Place
+    from .machine_code import Resources
 
 
 def place_of(device: torch.device) -> "Place":
@@ -24,6 +27,16 @@ def place_of(device: torch.device) -> "Place":
     from . import launching
 
     return launching.Interpreter() if backend == "interpreter" else launching.Card(_active_driver(), device)
+
+
+def compiled_resources(launch: Launch, device: Device) -> "Resources":
+    """Compiles a launch for any described GPU."""
+    if device.backend == "interpreter":
+        raise UnavailableError("the interpreter compiles nothing; name a gpu")
+    _drivers()
+    from . import lowering, machine_code
+
+    return machine_code.resources(lowering.compile_launch(launch, device))
 
 
 def active_card() -> Hashable:

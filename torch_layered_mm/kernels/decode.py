@@ -22,25 +22,26 @@ def decode(words: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
         elif DECODE.decoder == "e2m1":
             values = _minifloat(codes, 2, 1)
         elif DECODE.decoder == "e8m0":
-            # The two ends need a mantissa bit: 2 ** -127 is subnormal, and 0xFF is NaN.
-            values = (tl.maximum(codes << 23, 1 << 22) | ((codes + 1) >> 8 << 22)).to(tl.float32, bitcast=True)
+            # 0 is the subnormal 2 ** -127. 0xFF would be inf, which the product by 0 turns into NaN.
+            values = tl.maximum(codes << 23, 1 << 22).to(tl.float32, bitcast=True)
+            values += values * 0.0
         else:
             values = _look_up(codes, DECODE, 0, 1 << DECODE.bits)
         return values.to(DECODE.dtype)
 
 
 @triton.jit
-def to_float(numbers: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """A cast that avoids the slow integer-to-float instruction for integers of up to 32 bits."""
+def to_float(numbers: tl.tensor, OFFSET: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """numbers + OFFSET, without the slow integer-to-float instruction for integers of up to 32 bits."""
     if numbers.dtype.is_floating() or numbers.dtype == tl.int64 or DTYPE == tl.float64:
-        return numbers.to(DTYPE)
+        return numbers.to(DTYPE) + OFFSET
     elif numbers.dtype == tl.int32:
         upper = _small_integer((numbers >> 16) + 0x8000, 0x8000)
-        return (upper * 65536.0 + _small_integer(numbers & 0xFFFF, 0)).to(DTYPE)
+        return upper * 65536.0 + _small_integer(numbers & 0xFFFF, -OFFSET)
     elif numbers.dtype == tl.uint8:
-        return _small_integer(numbers.to(tl.int32), 0).to(DTYPE)
+        return _small_integer(numbers.to(tl.int32), -OFFSET)
     else:
-        return _small_integer(numbers.to(tl.int32) + 0x8000, 0x8000).to(DTYPE)
+        return _small_integer(numbers.to(tl.int32) + 0x8000, 0x8000 - OFFSET)
 
 
 @triton.jit

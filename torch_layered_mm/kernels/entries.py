@@ -1,11 +1,11 @@
-"""The kernels that are launched: the one matmul, and two small ones made of the same parts."""
+"""The kernels that are launched: the one matmul, and three small ones made of the same parts."""
 
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from . import batch, epilogue, global_, readers, stage, views
+from . import batch, encode, epilogue, global_, readers, stage, views
 from .batch import Block
 
 
@@ -99,6 +99,36 @@ def unpack(
     fetched = readers.fetch(source, readers.begin(source, block.n, READER), block.n, CONFIG.operand.stage, READER)
     view = views.matrix(out, strides, block.batch, CONFIG.out)
     views.store(view, (block.m, block.n), (sizes.m, sizes.n), stage.values(fetched, CONFIG.operand), CONFIG.out)
+
+
+@triton.jit(repr=profile_name)
+def quantize(
+    x: tl.tensor, codes: tl.tensor, scale: tl.tensor, sizes: tl.tuple, strides: tl.tuple, CONFIG: tl.constexpr
+) -> None:
+    """Quantizes one group of a few rows. There are `sizes.m` rows of `sizes.n` values, in groups of `sizes.k`."""
+    ROWS: tl.constexpr = CONFIG.batch.block_m
+    CHUNK: tl.constexpr = CONFIG.batch.block_n
+    groups = tl.cdiv(sizes.n, sizes.k)
+    row, group = tl.program_id(0) // groups * ROWS, tl.program_id(0) % groups
+    first = group * sizes.k
+    end = (sizes.m, tl.minimum(first + sizes.k, sizes.n))
+    source = views.matrix(x, strides, 0, CONFIG.x)
+
+    # Every chunk is read twice, the second time from the cache.
+    high = tl.full((ROWS, CHUNK), -float("inf"), tl.float32)
+    low = -high
+    for k in range(first, end[1], CHUNK):
+        pointers, inside = views.locate(source, (row, k), end, ROWS, CHUNK, CONFIG.x)
+        values = tl.load(pointers, mask=inside).to(tl.float32)
+        high = tl.where(inside, tl.maximum(high, tl.where(values != values, float("inf"), values)), high)
+        low = tl.where(inside, tl.minimum(low, values), low)
+    scales = encode.scale(tl.max(high, 1)[:, None], tl.min(low, 1)[:, None], scale.dtype.element_ty, CONFIG)
+    views.store(views.matrix(scale, strides, 0, CONFIG.scale), (row, group), (sizes.m, groups), scales, CONFIG.scale)
+
+    for k in range(first, end[1], CHUNK):
+        values = views.load(source, (row, k), end, ROWS, CHUNK, CONFIG.x).to(tl.float32)
+        encoded = encode.codes(values, scales.to(tl.float32), CONFIG)
+        views.store(views.matrix(codes, strides, 0, CONFIG.codes), (row, k), end, encoded, CONFIG.codes)
 
 
 @triton.jit

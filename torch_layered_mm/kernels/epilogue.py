@@ -53,7 +53,7 @@ def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         y = tl.where(y < 0, 0, y)  # `maximum` would drop a NaN
     elif ACTIVATION == "gelu":
-        y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
+        y *= _normal_cdf(y)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957... is 2 * sqrt(2 / pi).
         y = _times_sigmoid(y, 1.5957691216057308 * (y + 0.044715 * y * y * y))
@@ -63,6 +63,20 @@ def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         gate, up = tl.split(tl.reshape(y, y.shape[0], y.shape[1] // 2, 2))
         y = _times_sigmoid(gate, gate) * up
     return y
+
+
+@triton.jit
+def _normal_cdf(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return 0.5 * (1 + tl.erf(x * 0.7071067811865476))
+    else:
+        # A minimax fit of log2 of the tail, which falls all the way to -inf. The result is off by at most 6e-8,
+        # float32's own rounding, for a third of the instructions of `erf`.
+        a = tl.abs(x)
+        p = ((-1.25225756e-06 * a + 2.13343592e-05) * a - 1.0550044e-04) * a - 3.17463855e-04
+        p = (((p * a + 7.27696111e-03) * a - 5.2625481e-02) * a - 0.459172875) * a - 1.15110826
+        tail = tl.exp2(p * a - 1)
+        return tl.where(x < 0, tail, 1 - tail)
 
 
 @triton.jit

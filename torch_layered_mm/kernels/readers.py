@@ -31,21 +31,14 @@ def describe(data: tl.tensor, strides: tl.tuple, rows: tl.tensor, sizes: tl.tupl
     """Builds a descriptor on the device, once for the program, where the reader wants one."""
     if READER.kind == "device_tma":
         VIEW: tl.constexpr = READER.data
-        if READER.transposed:
-            shape = [sizes.k // VIEW.col.block, rows // VIEW.row.block]
-            pitch = strides[VIEW.col.slot]
-            OUTER: tl.constexpr = READER.depth // VIEW.col.block
-            INNER: tl.constexpr = READER.rows // VIEW.row.block
-        else:
-            shape = [rows // VIEW.row.block, sizes.k // VIEW.col.block]
-            pitch = strides[VIEW.row.slot]
-            OUTER: tl.constexpr = READER.rows // VIEW.row.block  # type: ignore[no-redef]
-            INNER: tl.constexpr = READER.depth // VIEW.col.block  # type: ignore[no-redef]
+        OUTER: tl.constexpr = (READER.depth if READER.transposed else READER.rows) // VIEW.row.block
+        INNER: tl.constexpr = (READER.rows if READER.transposed else READER.depth) // VIEW.col.block
+        shape, pitch = _in_words(rows, sizes.k, READER), strides[VIEW.row.slot]
         if READER.batched:
             pitches = [strides[VIEW.batch[0].slot], pitch, 1]
             return tl.make_tensor_descriptor(data, [sizes.batches, shape[0], shape[1]], pitches, [1, OUTER, INNER])
         else:
-            return tl.make_tensor_descriptor(data, shape, [pitch, 1], [OUTER, INNER])
+            return tl.make_tensor_descriptor(data, [shape[0], shape[1]], [pitch, 1], [OUTER, INNER])
     else:
         return data
 
@@ -82,7 +75,10 @@ def begin(source: Source, k: tl.tensor, READER: tl.constexpr) -> tl.tensor:
 @triton.jit
 def advance(source: Source, cursor: tl.tensor, READER: tl.constexpr) -> tl.tensor:
     if READER.precompute:
-        cursor += READER.depth // READER.data.col.block * source.data.col_stride
+        if READER.transposed:
+            cursor += READER.depth // READER.data.row.block * source.data.row_stride
+        else:
+            cursor += READER.depth // READER.data.col.block * source.data.col_stride
     return cursor
 
 
@@ -98,6 +94,8 @@ def fetch(source: Source, cursor: tl.tensor, k: tl.tensor, STAGE: tl.constexpr, 
         data = READER.function(source.data.base, source.data.batch, rows, ks, (rows < source.rows) & (ks < source.k))
     else:
         data = _load_by_descriptor(source, k, READER)
+    if READER.transposed:
+        data = tl.trans(data)
 
     scale = tl.full((), 0, tl.int32)
     zero = scale
@@ -116,22 +114,26 @@ def load_beside(source: Source, view: View, k: tl.tensor, READER: tl.constexpr, 
 
 @triton.jit
 def _locate(source: Source, k: tl.tensor, READER: tl.constexpr) -> tl.tuple:
-    return views.locate(
-        source.data, (source.first_row, k), (source.rows, source.k), READER.rows, READER.depth, READER.data
-    )
+    view, row, rows = source.data, source.first_row, source.rows
+    if READER.transposed:
+        return views.locate(view, (k, row), (source.k, rows), READER.depth, READER.rows, READER.data)
+    else:
+        return views.locate(view, (row, k), (rows, source.k), READER.rows, READER.depth, READER.data)
 
 
 @triton.jit
 def _load_by_descriptor(source: Source, k: tl.tensor, READER: tl.constexpr) -> tl.tensor:
-    outer = source.first_row // READER.data.row.block
-    inner = k // READER.data.col.block
-    if READER.transposed:
-        outer, inner = inner, outer
+    outer, inner = _in_words(source.first_row, k, READER)
     if READER.batched:
         tile = source.data.base.load([source.data.batch, outer, inner])
-        tile = tl.reshape(tile, tile.shape[1], tile.shape[2])
+        return tl.reshape(tile, tile.shape[1], tile.shape[2])
     else:
-        tile = source.data.base.load([outer, inner])
+        return source.data.base.load([outer, inner])
+
+
+@triton.jit
+def _in_words(row: tl.tensor, k: tl.tensor, READER: tl.constexpr) -> tl.tuple:
+    """A logical position as a descriptor counts it."""
     if READER.transposed:
-        tile = tl.trans(tile)
-    return tile
+        row, k = k, row
+    return row // READER.data.row.block, k // READER.data.col.block

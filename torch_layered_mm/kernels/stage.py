@@ -52,9 +52,8 @@ def values(fetched: Fetched, OPERAND: tl.constexpr) -> tl.tensor:
         else:
             tile = decode(tile, STAGE.decode)
         if OPERAND.reader.zero is not None:
-            offset = -to_float(fetched.zero, tl.float64 if STAGE.arithmetic == tl.float64 else tl.float32)
-            if STAGE.decode.ptx is not None:
-                offset -= STAGE.decode.ptx.bias
+            BIAS: tl.constexpr = 0 if STAGE.decode.ptx is None else STAGE.decode.ptx.bias
+            offset = -to_float(fetched.zero, BIAS, tl.float64 if STAGE.arithmetic == tl.float64 else tl.float32)
             offset = views.spread(offset.to(STAGE.arithmetic), ROWS, DEPTH)
             tile = tile.to(STAGE.arithmetic) + offset if STAGE.add is None else _in_pairs(STAGE.add, tile, offset)
         if STAGE.scaling == "operand":

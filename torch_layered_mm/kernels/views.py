@@ -61,9 +61,7 @@ def matrix(base: tl.tensor, strides: tl.tuple, batch: tl.tensor, VIEW: tl.conste
 
 
 @triton.jit
-def entries(
-    start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, PACKED: tl.constexpr
-) -> tl.tuple:
+def entries(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr, AXIS: tl.constexpr, PACKED: tl.constexpr) -> tl.tuple:
     """The stored entries under positions [start, start + SIZE) of one axis, and which of them exist.
 
     `start` is a multiple of SIZE, so every run of gcd(BLOCK, SIZE) positions lies in one block and gets one entry:
@@ -71,6 +69,7 @@ def entries(
         positions  |0      32     64     96     |128    160    192    224    |    SIZE = 128
         entries     0      0      0      1       1      1      2      2           BLOCK = 96
     """
+    BLOCK: tl.constexpr = AXIS.block
     if BLOCK == 0:
         index = tl.zeros((1,), tl.int32)
         return index, index == 0
@@ -80,7 +79,9 @@ def entries(
             index = start // BLOCK + tl.arange(0, SIZE // RUN)
         else:
             index = (start + tl.arange(0, SIZE // RUN) * RUN) // BLOCK
-        if PACKED or BLOCK == 1:
+        if AXIS.whole_tiles:
+            return index, tl.full(index.shape, True, tl.int1)
+        elif PACKED or BLOCK == 1:
             return index, index < end // BLOCK  # exact, so the compiler knows that a line is all in or all out
         else:
             return index, index < end // BLOCK + (end % BLOCK != 0)
@@ -91,8 +92,8 @@ def locate(
     view: View, start: tl.tuple, end: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, VIEW: tl.constexpr
 ) -> tl.tuple:
     """The pointers and the mask of the entries under the ROWS x COLS tile at `start`."""
-    rows, row_exists = entries(start[0], end[0], ROWS, VIEW.row.block, VIEW.packed)
-    cols, col_exists = entries(start[1], end[1], COLS, VIEW.col.block, VIEW.packed)
+    rows, row_exists = entries(start[0], end[0], ROWS, VIEW.row, VIEW.packed)
+    cols, col_exists = entries(start[1], end[1], COLS, VIEW.col, VIEW.packed)
     pointers = view.base + rows[:, None] * view.row_stride + cols[None, :] * view.col_stride
     return pointers, row_exists[:, None] & col_exists[None, :]
 

@@ -12,6 +12,11 @@ UNIT = -1  # the slot of a stride that is known to be 1
 class AxisConfig(NamedTuple):
     block: int  # as in `problem.Axis`
     slot: int  # where the kernel's `strides` argument has this axis's stride
+    whole_tiles: bool = False  # no tile reaches past the end, so no mask is needed
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.block == 1 and self.slot == UNIT
 
 
 class ViewConfig(NamedTuple):
@@ -31,7 +36,7 @@ class ReaderConfig(NamedTuple):
     scale: ViewConfig | None
     zero: ViewConfig | None
     precompute: bool = False
-    transposed: bool = False  # a descriptor's contiguous axis is the rows
+    transposed: bool = False  # the rows are contiguous, so `data` is (K, rows)
     batched: bool = False  # a descriptor has a batch axis
     function: Any = None
 
@@ -128,6 +133,21 @@ class UnpackConfig(NamedTuple):
     batch: BatchConfig
     operand: OperandConfig
     out: ViewConfig
+
+
+class QuantizeConfig(NamedTuple):
+    name: str
+    batch: BatchConfig
+    x: ViewConfig
+    codes: ViewConfig
+    scale: ViewConfig
+    top: float  # the largest value, and the magnitude of the smallest
+    bottom: float
+    mantissa: int | None  # of an 8-bit float; None for int8
+    smallest_scale: float
+
+
+KernelConfig = MatmulConfig | ReduceConfig | UnpackConfig | QuantizeConfig
 
 
 class Sizes(NamedTuple):

@@ -56,7 +56,7 @@ def adjust_dtypes(problem: Problem, device: Device, tile: str, precision: str | 
 
 def stored_as(side: Side, register: torch.dtype) -> bool:
     """Whether the operand's data is already in the register dtype, and needs no decoding or conversion."""
-    return (_code_dtype(side) if side.format else side.data.dtype) == register
+    return not side.virtual and (_code_dtype(side) if side.format else side.data.dtype) == register
 
 
 def _code_dtype(side: Side) -> torch.dtype | None:

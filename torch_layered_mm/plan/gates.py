@@ -40,6 +40,24 @@ SPECIALIZED_WARPS = Gate(
     "seen on Triton 3.6 and 3.8",
     lambda device: device.sm == 90,
 )
+SPECIALIZED_SWIGLU = Gate(
+    "warp specialization with swiglu",
+    "the compiler can't share a reshaped block among consumers",
+    "seen on Triton 3.6",
+    lambda device: device.sm == 90 and device.triton < (3, 8),
+)
+SHALLOW_UNPACKED_DOT = Gate(
+    "a K step under 32 for unpacked values",
+    "Triton gives each of four threads eight values, and so counts a shorter step twice",
+    "seen on Triton 3.6",
+    lambda device: device.sm > 0,
+)
+FLOAT64_FROM_NARROW = Gate(
+    "float64 matrix instructions on converted values",
+    "the compiler asserts",
+    "seen on Triton 3.6",
+    lambda device: device.sm > 0,
+)
 DOT_SCALED = Gate(
     "tl.dot_scaled",
     "it faults, so microscaled operands are unpacked by hand",
@@ -47,4 +65,7 @@ DOT_SCALED = Gate(
     lambda device: device.sm == 120 and device.triton == (3, 8),
 )
 
-GATES = (WGMMA_FROM_REGISTERS, CHAINED_DOTS, SPECIALIZED_HOST_DESCRIPTORS, SPECIALIZED_WARPS, DOT_SCALED)
+GATES = (
+    WGMMA_FROM_REGISTERS, CHAINED_DOTS, SPECIALIZED_HOST_DESCRIPTORS, SPECIALIZED_WARPS, SPECIALIZED_SWIGLU,
+    SHALLOW_UNPACKED_DOT, FLOAT64_FROM_NARROW, DOT_SCALED,
+)  # fmt: skip

@@ -11,15 +11,17 @@ from .device import Device
 from .dtypes import HALVES, MAX_INT8_DEPTH, MIN_BYTE_DEPTH, Dtypes, adjust_dtypes, stored_as
 from .lines import problem_line, smallest_tile
 from .problem import Problem
-from .selection import Selection, cdiv, ceil_power_of_two
+from .selection import THIN, Selection, cdiv, ceil_power_of_two
 from .strategy import MAX_BLOCK, Strategy
 from .validate import smallest_depth, uneven_operand
 
 T = TypeVar("T")
 
-THIN = 32  # up to this many rows a product waits for memory, not for arithmetic
-RESIDENT_WARPS = 12  # enough on each multiprocessor to hide memory's latency
 INVARIANT_M = 64
+# In multiply-adds of a tensor core: bringing one value to it (three times that with unpacking), and writing one
+# partial sum and reading it back.
+LOAD_COST = 32
+PARTIAL_COST = 768
 
 
 class Guess(NamedTuple):
@@ -75,7 +77,7 @@ def infer(
         stages=forced.stages or min(stages, algorithm.stages[-1]),
         swap=False,
         prefetch=forced.partition_buffering == "double",
-        precompute=_given(forced.loading_precompute, "always" if _has_pointers(problem, algorithm) else "") == "always",
+        precompute=(forced.loading_precompute or _precompute(problem, algorithm, guess.block)) == "always",
         strict=forced.reader_mode == "strict",
         cube_count=forced.cube_count or ("flattened" if algorithm.reader == "pointers" else "sm"),
         partition=forced.partition or 1,
@@ -100,8 +102,9 @@ def _given(forced: T | None, inferred: T) -> T:
     return inferred if forced is None else forced
 
 
-def _has_pointers(problem: Problem, algorithm: Algorithm) -> bool:
-    return algorithm.reader == "pointers" and problem.writer is None
+def _precompute(problem: Problem, algorithm: Algorithm, block: tuple[int, int, int]) -> str:
+    """A thin block has few pointers for each thread, and its loop comes out shorter when it recomputes them."""
+    return "always" if algorithm.reader == "pointers" and problem.writer is None and min(block[:2]) > THIN else "never"
 
 
 def _clamp(size: int, extent: int, least: int = 1) -> int:
@@ -168,17 +171,28 @@ def _general(
         depth, shapes = 16, [(64, 64)] if dtypes.lhs == torch.float64 or not as_stored else shapes
     # fp8 and scaled products keep a second accumulator, which leaves no room for the widest block.
     has_one_total = dtypes.lhs in (*HALVES, torch.int8) and not (problem.lhs.group or problem.rhs.group)
-    if algorithm.reader != "pointers" and device.has_async_dot and as_stored and has_one_total:
+    # Specialized warps have fewer registers, and write a block in one piece.
+    is_light = problem.out.dtype.itemsize == 2 and problem.activation in (None, "relu") and not problem.residual
+    if (
+        algorithm.reader != "pointers"
+        and device.has_async_dot
+        and as_stored
+        and has_one_total
+        and (is_light or not algorithm.specialized)
+    ):
         shapes.insert(0, (128, 256))
     if algorithm.specialized:
-        shapes = [shape for shape in shapes if shape[0] == 128]  # two consumers of 64 rows each
+        shapes = [shape for shape in shapes if shape[0] == 128] or [(128, 64)]  # two consumers of 64 rows each
+
+    sides = (problem.lhs, problem.rhs)
 
     def cost(shape: tuple[int, int]) -> float:
         """Waves of blocks, times a block's arithmetic and loads. Where blocks are few, K is split among the idle."""
         blocks = max(batches, 1) * cdiv(m, shape[0]) * cdiv(problem.n, shape[1])
-        splits = _general_split(blocks, cdiv(problem.k, depth), device)
-        partials = 0 if splits == 1 else 256 * shape[0] * shape[1]
-        work = (shape[0] * shape[1] + 32 * sum(shape)) * problem.k / splits + partials
+        splits = _general_split(m, problem, blocks, device.multiprocessors)
+        partials = 0 if splits == 1 else PARTIAL_COST * shape[0] * shape[1]
+        loads = sum(LOAD_COST * rows * (3 if side.format else 1) for rows, side in zip(shape, sides, strict=True))
+        work = (shape[0] * shape[1] + loads) * problem.k / splits + partials
         return cdiv(blocks * splits, device.multiprocessors) * work
 
     block = (*min(shapes, key=cost), depth)
@@ -246,12 +260,11 @@ def _legal_block(selection: Selection, forced: Strategy) -> Selection:
 
 
 def _fit_shared_memory(selection: Selection, forced: Strategy) -> Selection:
-    """Gives up stages, then K depth, then width. Thin blocks leave room for enough neighbours to hide latency."""
-    device, problem = selection.device, selection.problem
-    limit = device.shared_bytes
-    is_thin = min(selection.block[:2]) <= THIN // 2 and not forced.block
+    """Gives up stages, then K depth, then width. An inferred block leaves room for its neighbours."""
+    problem = selection.problem
+    limit = selection.device.shared_bytes // (1 if forced.block else selection.neighbours)
     least_depth = max(smallest_depth(selection), *(smallest_tile(problem, name)[1] for name in ("lhs", "rhs")))
-    while selection.shared_bytes > (limit // cdiv(RESIDENT_WARPS, selection.warps) if is_thin else limit):
+    while selection.shared_bytes > limit:
         rows, cols, depth = selection.block
         can_drop_stage = not forced.stages and selection.stages > max(selection.algorithm.stages[0], 2)
         can_halve = not forced.block and not selection.strict and depth > least_depth
@@ -280,12 +293,12 @@ def _split_k(m: int, selection: Selection) -> int:
     steps = cdiv(problem.k, selection.depth)
     if selection.algorithm.name == "naive" or selection.algorithm.specialized or steps < 4:
         return 1
+    slots = selection.neighbours * device.multiprocessors
     if min(selection.block[:2]) > THIN:
-        return _general_split(blocks, steps, device)
-    wanted = min(cdiv(RESIDENT_WARPS * device.multiprocessors, selection.warps * blocks), 128)
-    return cdiv(steps, max(steps // wanted, 2))
+        return _general_split(m, problem, blocks, slots)
+    return cdiv(steps, max(steps // min(cdiv(slots, blocks), 128), 2))
 
 
-def _general_split(blocks: int, steps: int, device: Device) -> int:
-    """As many slices as fit in one wave, each long enough to repay its partial sums."""
-    return max(1, min(device.multiprocessors // max(blocks, 1), steps // 8))
+def _general_split(m: int, problem: Problem, blocks: int, slots: int) -> int:
+    """As many slices as fit in one wave, while the partial sums stay small beside the operands."""
+    return max(1, min(slots // max(blocks, 1), problem.k // (8 * max(min(m, problem.n), 64))))

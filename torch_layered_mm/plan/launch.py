@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .config import UNIT, AxisConfig, MatmulConfig, ReduceConfig, Sizes, UnpackConfig, ViewConfig
+from .config import UNIT, AxisConfig, KernelConfig, Sizes, ViewConfig
 from .lines import line
 from .problem import Layout
 
@@ -27,7 +27,7 @@ class Pointer(NamedTuple):
 
 class Launch(NamedTuple):
     entry: str  # a function of kernels/entries.py
-    config: MatmulConfig | ReduceConfig | UnpackConfig
+    config: KernelConfig
     pointers: tuple[Pointer | None, ...]
     sizes: Sizes
     strides: tuple[int, ...]
@@ -81,7 +81,7 @@ class Binder:
     def launch(
         self,
         entry: str,
-        config: MatmulConfig | ReduceConfig | UnpackConfig,
+        config: KernelConfig,
         names: tuple[str, ...],
         sizes: Sizes,
         grid: tuple[int, int, int],

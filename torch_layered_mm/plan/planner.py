@@ -10,7 +10,6 @@ from .algorithms import ALGORITHMS, Algorithm, ranking
 from .device import Device
 from .dtypes import HALVES, adjust_dtypes
 from .launch import Launch
-from .lines import LineSizes, line_sizes, view_line_sizes
 from .problem import Problem, Side
 from .selection import Selection
 from .setup import matmul_launches, unpack_launch
@@ -27,23 +26,11 @@ MAX_UNPACKED_BYTES = 2**30
 class Plan:
     problem: Problem
     selection: Selection
-    typed_strategy: Strategy
+    strategy: Strategy  # complete
     launches: tuple[Launch, ...]
     buffers: dict[str, tuple[int, torch.dtype]]  # transient memory: the elements and the dtype of each
     reason: str
     lost: dict[str, str] = field(default_factory=dict)  # why `auto` passed over each other algorithm
-
-    @property
-    def strategy(self) -> str:
-        return str(self.typed_strategy)
-
-    @property
-    def line_sizes(self) -> LineSizes:
-        return line_sizes(self.problem)
-
-    @property
-    def view_line_sizes(self) -> LineSizes:
-        return view_line_sizes(self.problem)
 
     @property
     def warnings(self) -> list[str]:
@@ -58,7 +45,7 @@ def plan(problem: Problem, forced: Strategy, device: Device, allow_tf32: bool = 
         return _plan_with(ALGORITHMS[forced.algorithm], problem, forced, device, allow_tf32)
 
     precision = _precision(problem, forced, device, "dot", allow_tf32)
-    dense = _unpack(problem, forced, device, "dot", precision)[0]
+    dense = _unpack(problem, forced, device, ALGORITHMS["double_buffering"], precision)[0]
     dtypes = heuristic.tile_dtypes(dense, device, "dot", precision, forced)
     algorithms = ranking(dense, device, dtypes, heuristic.planning_m(problem, forced))
     refusals: dict[str, LayeredError] = {}
@@ -79,7 +66,7 @@ def plan(problem: Problem, forced: Strategy, device: Device, allow_tf32: bool = 
 
 def _plan_with(algorithm: Algorithm, problem: Problem, forced: Strategy, device: Device, allow_tf32: bool) -> Plan:
     precision = _precision(problem, forced, device, algorithm.tile, allow_tf32)
-    dense, unpacks, buffers = _unpack(problem, forced, device, algorithm.tile, precision)
+    dense, unpacks, buffers = _unpack(problem, forced, device, algorithm, precision)
     selection, reason = heuristic.infer(dense, device, algorithm, precision, forced)
     validate(selection, forced)
     if selection.split_k > 1:
@@ -98,9 +85,10 @@ def _precision(problem: Problem, forced: Strategy, device: Device, tile: str, al
 
 
 def _unpack(
-    problem: Problem, forced: Strategy, device: Device, tile: str, precision: str | None
+    problem: Problem, forced: Strategy, device: Device, algorithm: Algorithm, precision: str | None
 ) -> tuple[Problem, dict[str, Launch], dict[str, tuple[int, torch.dtype]]]:
     """The problem that is left once the operands worth it are unpacked, the launches for that, and their buffers."""
+    tile = algorithm.tile
     quantized = [name for name in ("lhs", "rhs") if problem.side(name).format]
     if forced.x_unpack and not quantized:
         raise InvalidConfigError("strategy: x_unpack=true, but neither operand is quantized; leave it out")
@@ -110,6 +98,7 @@ def _unpack(
         is_large = min(heuristic.planning_m(problem, forced), problem.n) > UNPACK_ROWS
         # Options that shape the unpacking loop show that the caller wants that loop.
         wanted = is_large and register in HALVES and not (forced.block or forced.x_scaling)
+        wanted = wanted or (algorithm.specialized and register.itemsize > 1)
     else:
         wanted = forced.x_unpack
 

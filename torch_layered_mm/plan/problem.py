@@ -183,6 +183,10 @@ def _layout(tensor: Tensor, shape: tuple[int, ...], blocks: tuple[int, ...] | No
     return Layout(tensor.dtype, tuple(axes), math.gcd(tensor.data_ptr() if has_address else 0, ALIGNMENT))
 
 
+def dense_layout(tensor: Tensor, shape: tuple[int, ...]) -> Layout:
+    return _unbroadcast(_layout(tensor, shape))
+
+
 def _unbroadcast(layout: Layout) -> Layout:
     """Data is read and written in whole tiles, even along a stride of 0."""
     return layout._replace(axes=(*layout.axes[:-2], *(Axis(1, axis.stride) for axis in layout.axes[-2:])))
@@ -191,7 +195,7 @@ def _unbroadcast(layout: Layout) -> Layout:
 def _side(operand: Operand, shape: tuple[int, ...]) -> Side:
     data, scale, zero, scheme = operand
     packed_axis = -2 if scheme and scheme.mn else -1
-    layout = _unbroadcast(_layout(data, shape))
+    layout = dense_layout(data, shape)
     if scheme is None or scale is None:
         return Side(layout)
     axes = list(layout.axes)

@@ -26,10 +26,12 @@ class Decoder(NamedTuple):
 
 def decoder(format: Format, dtype: torch.dtype, device: Device, biased: bool = False) -> Decoder | None:
     """`biased` leaves out the last addition, for a caller who folds it into a zero point. None if there is no PTX."""
-    if dtype not in _TYPES or not device.has_inline_ptx or (format.name == "e4m3" and device.sm < 89):
+    if dtype not in _TYPES or not device.has_inline_ptx:
         return None
     bias = 0
-    if format.kind == "float":
+    if format.name == "e4m3" and device.sm < 89:
+        lines = _e4m3_by_bits(dtype)
+    elif format.kind == "float":
         lines = _float8(format, dtype)
     elif format.kind == "table":
         lines = _table(format, dtype)
@@ -106,6 +108,24 @@ def _float8(format: Format, dtype: torch.dtype) -> list[str]:
     return lines
 
 
+def _e4m3_by_bits(dtype: torch.dtype) -> list[str]:
+    """Shifts the fields into place and corrects the bias. The NaN code comes out as 480, above the largest value.
+
+    A product that overflows for 480 but not for 448 tells them apart, and inf * 0 then gives the NaN.
+    """
+    shift, mask, bias = (4, 0x87F087F0, 127) if dtype == torch.bfloat16 else (7, 0xBF80BF80, 15)
+    fma = f"fma.rn.{_TYPES[dtype]}"
+    lines = [
+        f"mov.b32 b, {_pair(2.0 ** (bias - 7), dtype)}",
+        f"mov.b32 c, {_pair(torch.finfo(dtype).max / 464, dtype)}",
+    ]
+    lines += [f"mov.b32 zero, {_pair(-0.0, dtype)}"]
+    for out, sign_extended in (("$0", 0x9180), ("$1", 0xB3A2)):
+        lines += [f"prmt.b32 a, x, 0, {sign_extended:#x}", f"shl.b32 a, a, {shift}", f"and.b32 a, a, {mask:#x}"]
+        lines += [f"{fma} {out}, a, b, zero", f"{fma} a, {out}, c, zero", f"{fma} {out}, a, zero, {out}"]
+    return lines
+
+
 def _table(format: Format, dtype: torch.dtype) -> list[str]:
     """`prmt` looks four nibbles up in eight bytes, so the upper and the lower bytes of the values are fetched apart."""
     entries = [_bits(value, dtype) for value in format.table]
@@ -114,9 +134,13 @@ def _table(format: Format, dtype: torch.dtype) -> list[str]:
     def look_up(out: str, first: int, shift: int) -> str:
         table = bytes(entry >> shift & 0xFF for entry in entries[first : first + 8])
         low, high = (int.from_bytes(half, "little") for half in (table[:4], table[4:]))
-        return f"prmt.b32 {out}, {low:#x}, {high:#x}, index"
+        return f"or.b32 {out}, zero, {low:#x}; prmt.b32 {out}, {out}, {high:#x}, index"
 
-    lines = ["and.b32 index, x, 0x77777777"]
+    # Half of each table must be in a register. ptxas rebuilds a constant there before every use, but it keeps a
+    # value that seems to differ between threads, so those halves are made from a zero that it can't see through:
+    # no square has bit 1 set.
+    lines = ["mov.b32 zero, %laneid", "mul.lo.u32 zero, zero, zero", "and.b32 zero, zero, 2"]
+    lines += ["and.b32 index, x, 0x77777777"]
     if is_mirrored:
         lines += ["shl.b32 other, x, 4"]
     else:  # a selector that takes byte i of the first or of the second look-up, by bit 3 of nibble i
@@ -135,7 +159,7 @@ def _table(format: Format, dtype: torch.dtype) -> list[str]:
 
 
 def _block(*lines: str) -> str:
-    return "{ .reg .b32 x, a, b, c, index, other; .reg .b16 p, q; " + "; ".join(lines) + "; }"
+    return "{ .reg .b32 x, a, b, c, index, other, zero; .reg .b16 p, q; " + "; ".join(lines) + "; }"
 
 
 def _bits(value: float, dtype: torch.dtype) -> int:

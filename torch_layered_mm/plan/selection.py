@@ -12,6 +12,9 @@ from .dtypes import Dtypes, stored_as
 from .problem import Problem, Side
 from .strategy import Strategy
 
+THIN = 32  # up to this many rows a product waits for memory, not for arithmetic
+RESIDENT_WARPS = 12  # enough on each multiprocessor to hide memory's latency
+
 
 def cdiv(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
@@ -96,11 +99,30 @@ class Selection:
     @property
     def flatten(self) -> bool:
         """Triton can fuse the loop over blocks with the K loop only if every block has the same steps."""
+        if self.algorithm.specialized:
+            return self.device.sm > 90  # Blackwell's specializer wants one loop, and Hopper's two
         return self.algorithm.reader == "host_tma" and self.cube_count == "sm" and self.split_k == 1
 
     @property
     def pieces(self) -> int:
-        return 2 if self.algorithm.tile == "dot" and self.block[1] >= 256 and self.split_k == 1 else 1
+        """In how many column pieces the epilogue runs. Triton can't cut a block that it shares among consumers."""
+        if self.algorithm.tile != "dot" or self.algorithm.specialized or self.split_k > 1:
+            return 1
+        return max(
+            1, min(self.block[1] // 64, self.block[0] * self.block[1] * self.problem.out.dtype.itemsize // (32 * KIB))
+        )
+
+    @property
+    def neighbours(self) -> int:
+        """How many blocks should share a multiprocessor."""
+        if min(self.block[:2]) <= THIN // 2:
+            return cdiv(RESIDENT_WARPS, self.warps)
+        if min(self.block[:2]) <= THIN:
+            return cdiv(RESIDENT_WARPS // 2, self.warps)  # any more, and the partial sums outweigh the weights
+        # A block that unpacks leaves the tensor cores idle meanwhile, for a neighbour to use.
+        if self.algorithm.tile != "dot" or all(operand.as_stored for operand in self.operands):
+            return 1
+        return cdiv(RESIDENT_WARPS if self.is_async else 8, self.warps)
 
     def step_bytes(self, operand: Tiled) -> int:
         return cdiv(operand.rows * self.depth * operand.side.bits, 8)
@@ -124,10 +146,15 @@ class Selection:
                     )
                     beside += max(4 * self.threads, layout.dtype.itemsize * next(entries) * next(entries))
             loop += self.buffers * (self.step_bytes(operand) + beside)
-            if not operand.as_stored and (self.is_async or not self.on_tensor_cores or operand.side.packed_axis == -2):
+            stays_in_registers = (
+                self.device.sm and self.on_tensor_cores and not self.is_async and operand.side.packed_axis == -1
+            )
+            if self.algorithm.tile == "dot" and not operand.as_stored and not stays_in_registers:
                 loop += operand.rows * self.depth * operand.register.itemsize
         width = self.dtypes.total.itemsize if self.split_k > 1 else self.problem.out.dtype.itemsize
-        write = min(self.block[0] * self.block[1] * width // self.pieces, 32 * KIB)
+        write = self.block[0] * self.block[1] * width // self.pieces
+        if width < 4 or not self.algorithm.specialized:
+            write = min(write, 32 * KIB)
         return loop + write if self.flatten or self.algorithm.specialized else max(loop, write)
 
     def strategy(self, batch_invariant: bool | None, unpack: bool | None) -> Strategy:

@@ -32,11 +32,16 @@ def _block(sizes: tuple[int, ...]) -> str:
 
 
 def smallest_depth(selection: Selection) -> int:
-    if selection.algorithm.tile != "dot":
-        return 1
     if selection.algorithm.reader != "pointers":  # a descriptor moves 16 bytes or more
         return max(32, *(128 // operand.side.bits for operand in selection.operands))
-    return 32 if selection.dtypes.on_codes else 16
+    return _instruction_depth(selection)
+
+
+def _instruction_depth(selection: Selection) -> int:
+    if selection.algorithm.tile != "dot":
+        return 1
+    unpacks = not all(operand.as_stored for operand in selection.operands) and selection.on_tensor_cores
+    return 32 if selection.dtypes.on_codes or (unpacks and gates.SHALLOW_UNPACKED_DOT.applies(selection.device)) else 16
 
 
 def check_tile(selection: Selection, forced: Strategy) -> None:
@@ -54,11 +59,14 @@ def check_tile(selection: Selection, forced: Strategy) -> None:
                 f"strategy: {algorithm.name} needs matrix instructions for {selection.dtypes.lhs}, which "
                 f"{device.name} lacks; use double_unit"
             )
+        converts = not all(operand.as_stored for operand in selection.operands)
+        if selection.dtypes.lhs == torch.float64 and converts and gates.FLOAT64_FROM_NARROW.applies(device):
+            raise UnavailableError(f"strategy: {gates.FLOAT64_FROM_NARROW}; use double_unit")
         if selection.precision == "tf32" and not device.has_tf32:
             raise UnavailableError(f"strategy: {device.name} has no TF32; use precision=ieee")
-        if depth < (least := 32 if selection.dtypes.on_codes else 16):
+        if depth < (least := _instruction_depth(selection)):
             raise InvalidConfigError(
-                f"strategy: {_block(selection.block)} is shallower than one matrix instruction; "
+                f"strategy: {_block(selection.block)} is too shallow for the matrix instructions of these operands; "
                 f"use {_block((rows, cols, least))}"
             )
     elif forced.multi_row or forced.precision not in (None, "ieee"):
@@ -197,12 +205,27 @@ def _descriptor_fault(selection: Selection, operand: Tiled) -> str | None:
 
 
 def _check_specialized(selection: Selection) -> None:
-    if gates.SPECIALIZED_WARPS.applies(selection.device) and selection.warps != 4:
+    device, (left, right) = selection.device, selection.operands
+    if selection.cube_count != "sm" or selection.split_k > 1:
+        raise InvalidConfigError("strategy: specialized is persistent over all of K; use cube_count=sm and split_k=1")
+    if not (left.as_stored and right.as_stored):
+        raise InvalidConfigError(
+            "strategy: specialized hands data to the tensor cores as it is stored, and this must be unpacked or "
+            "converted; use double_buffering, or x_unpack=true for a quantized operand"
+        )
+    if not device.sm:
+        return
+    if not selection.on_tensor_cores or selection.dtypes.lhs == torch.float64:
+        raise UnavailableError(f"strategy: specialized has no true {selection.dtypes.lhs}; use tma")
+    if selection.warps != 4 and (gates.SPECIALIZED_WARPS.applies(device) or selection.warps < 4):
         raise UnavailableError(f"strategy: {gates.SPECIALIZED_WARPS}; use warps=4")
-    if selection.cube_count != "sm":
-        raise InvalidConfigError("strategy: specialized is persistent; use cube_count=sm")
-    if selection.dtypes.lhs == torch.float64:
-        raise UnavailableError("strategy: specialized has no float64; use tma")
+    if left.rows not in (128, 256) or right.rows < 16:
+        raise InvalidConfigError(
+            f"strategy: specialized shares 128 or 256 rows among its consumers, and {_block(selection.block)} doesn't "
+            f"suit; use {_block((128, 128, selection.depth))}"
+        )
+    if selection.problem.activation == "swiglu" and gates.SPECIALIZED_SWIGLU.applies(device):
+        raise UnavailableError(f"strategy: {gates.SPECIALIZED_SWIGLU}; use tma")
 
 
 def check_batch(selection: Selection, forced: Strategy) -> None:
