@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import InvalidInputError
 from ..op.front import mm
 from ..op.library import MM
+from ..op.sharding import transposed_weight
 from ..op.torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
 from ..plan.call import TENSORS, Call
 from ..quant.dequantize import decode_scale
@@ -71,7 +72,7 @@ def linear(
         )  # fmt: skip
     if weight.dim() > 2:
         raise InvalidInputError(f"weight has {weight.dim()} dimensions; expected 1 or 2")
-    return MM(input, weight.t(), bias, activation=activation, strategy=strategy)
+    return MM(input, transposed_weight(weight), bias, activation=activation, strategy=strategy)
 
 
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.linalg.matmul)

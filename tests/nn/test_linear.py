@@ -1,0 +1,46 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_layered_mm as lmm
+from tests.quant.reference import assert_close, values_of
+
+
+@pytest.mark.parametrize("scheme", [None, "uint4-g16", "nvfp4"])
+def test_a_fused_activation_and_its_gradients(scheme):
+    layer, x = lmm.Linear(32, 8, activation="gelu"), torch.randn(2, 3, 32, requires_grad=True)
+    lmm.quantize_model(layer, scheme)
+    actual, expected = layer(x), F.gelu(F.linear(x.double(), values_of(layer.weight), layer.bias.double()))
+    assert isinstance(layer, torch.nn.Linear)
+    assert_close(actual, expected)
+    for leaf in (x, layer.bias):
+        assert_close(*(torch.autograd.grad(y.sum(), leaf, retain_graph=True)[0] for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("scheme", ["int8-channel", "e4m3-g16", "mxfp8"])
+def test_quantized_activations_pass_the_gradient_straight_through(scheme):
+    layer, x = lmm.Linear(32, 8, bias=False), torch.randn(5, 32, requires_grad=True)
+    lmm.quantize_model(layer, scheme, activation_scheme=scheme)
+    expected = values_of(lmm.quantize(x, scheme)) @ values_of(layer.weight).T
+    for run in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        with torch.no_grad():
+            assert_close(run(x), expected)
+        assert_close(run(x), expected)
+        assert_close(torch.autograd.grad(run(x).sum(), x)[0], values_of(layer.weight).sum(0).expand(5, 32))
+
+
+def test_the_strategy_reaches_the_operator():
+    layer = lmm.Linear(32, 8, dtype=torch.bfloat16, strategy="auto:precision=tf32")
+    lmm.quantize_model(layer, "int4-g16")
+    assert "scheme=int4-g16, strategy=auto:precision=tf32" in repr(layer)
+    with pytest.raises(lmm.InvalidConfigError, match="precision=tf32 is for float32"):
+        layer(torch.ones(32, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"activation": "tanh"}, {"activation": "swiglu"}, {"activation_scheme": "int8-g8-mn"}, {"strategy": "fast"}],
+)
+def test_bad_options(options):
+    with pytest.raises(lmm.LayeredError, match=next(iter(options))):
+        lmm.Linear(8, 7, **options)
