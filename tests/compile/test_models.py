@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch._inductor.utils import fresh_cache
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
+import torch_layered_mm as lmm
 from tests.compile.graphs import rewritten
 from tests.op.cases import assert_near
 
@@ -49,6 +51,15 @@ def test_small_models(family, counts):
     assert of_linear_layers(rewriter.total) == counts
 
 
+def test_a_quantized_model_has_its_epilogues_folded():
+    model = small("llama")
+    lmm.quantize_model(model, "int4-g16")
+    compiled, rewriter = rewritten(logits)
+    with torch.no_grad():
+        assert_near(compiled(model), logits(model))
+    assert of_linear_layers(rewriter.total) == {"folded silu": 2, "folded residual": 4}
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_small_models_train(family):
@@ -68,9 +79,8 @@ def test_small_models_train(family):
 def test_published_models(name, counts, caplog):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     torch.compiler.reset()
-    with torch.no_grad(), caplog.at_level("INFO", "torch_layered_mm.compile"):
-        options = {"force_disable_caches": True}
-        assert_near(torch.compile(logits, backend="layered", fullgraph=True, options=options)(model), logits(model))
+    with fresh_cache(), torch.no_grad(), caplog.at_level("INFO", "torch_layered_mm.compile"):
+        assert_near(torch.compile(logits, backend="layered", fullgraph=True)(model), logits(model))
     (summary,) = (record.getMessage() for record in caplog.records if record.name == "torch_layered_mm.compile")
     items = (item.split(": ") for item in summary.split(", "))
     assert of_linear_layers({what: int(count) for what, count in items}) == counts

@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
 
 def run_on_ranks(module, checks, folder, ranks=2):
     """Calls each named function of the module with a device mesh, and returns the failures of each."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    environment |= {"LAYERED_MM_BACKEND": "auto", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | LOOPBACK | {"LAYERED_MM_BACKEND": "auto", "OMP_NUM_THREADS": "1"}
     processes = [
         subprocess.Popen(
             [sys.executable, "-m", __name__, module, str(folder), str(rank), str(ranks), *checks],

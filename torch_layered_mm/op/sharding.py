@@ -29,6 +29,14 @@ def register() -> None:
     torch_private.register_op_strategy(MM, _strategy, info)
 
 
+def transposed_weight(weight: Tensor) -> Tensor:
+    """`weight.t()`, which a DTensor made outside `inference_mode` refuses inside it. `F.linear` gets by as this does."""
+    if not hasattr(weight, "placements") or torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return weight.t()
+    with torch_private.BelowAutograd():
+        return weight.t()
+
+
 def _strategy(schema: Any) -> Any:
     specs = [None if arg is None else arg.strategies[0].output_spec for arg in schema.args_schema]
     tensors: list[Any] = [None if spec is None else _stand_in(spec) for spec in specs]

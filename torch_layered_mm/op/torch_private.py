@@ -48,6 +48,8 @@ def is_aot_compiling() -> bool:
     return virtualized is not None and virtualized.V.aot_compilation is True
 
 
+COLLECTIVES = "torch.distributed._functional_collectives"
+
 # Looked up on use, since most are slow to import, and import Triton.
 LAZY = {
     "Inductor": "torch:_TorchCompileInductorWrapper",
@@ -59,6 +61,7 @@ LAZY = {
     # These are missing from a build without torch.distributed.
     "all_gather": "torch:ops._c10d_functional.all_gather_into_tensor.default",
     "wait_tensor": "torch:ops._c10d_functional.wait_tensor.default",
+    "wrap_pending": f"{COLLECTIVES}:torch.ops._c10d_functional._wrap_tensor_autograd.default",
     "all_to_all": "torch:ops._dtensor.shard_dim_alltoall.default",
     "resolve_group": "torch.distributed.distributed_c10d:_resolve_process_group",
 }

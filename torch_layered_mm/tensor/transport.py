@@ -1,0 +1,83 @@
+"""A quantized tensor as one run of bytes, for sending between ranks, and blank ones to receive it in."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .parts import Parts, refusal
+
+_ALIGNMENT = 8  # bytes, so that a part of any dtype can be viewed where it lies
+
+
+def to_bytes(parts: Parts) -> Tensor:
+    flat = (part.detach().contiguous().view(-1).view(torch.uint8) for part in _tensors(parts))
+    return torch.cat([F.pad(run, (0, gap)) if (gap := -len(run) % _ALIGNMENT) else run for run in flat])
+
+
+def from_bytes(data: Tensor, like: Parts) -> Parts:
+    """Views of what `to_bytes` gave for parts of the same shapes."""
+    start = 0
+
+    def take(part: Tensor) -> Tensor:
+        nonlocal start
+        run = data[start : start + part.nbytes]
+        start += len(run) + -len(run) % _ALIGNMENT
+        return run.view(part.dtype).view(part.shape)
+
+    return like.map(take)
+
+
+def fill(target: Parts, source: Parts) -> None:
+    """Autograd isn't told: FSDP refills a weight, with the same values, while a backward pass holds it."""
+    for into, part in zip(_tensors(target), _tensors(source), strict=True):
+        into.data.copy_(part)
+
+
+def zeros(like: Parts, shape: Sequence[int], *, broadcast: bool) -> Parts:
+    """Parts of the same scheme for another shape. With `broadcast`, a part that is shared along an axis stays so."""
+    if len(shape) != like.rank or any(size % like.per_word(axis) for axis, size in enumerate(shape)):
+        raise refusal(f"shape {tuple(shape)} is not whole words of {like.scheme} in {like.rank} dimensions")
+    if like.order is not None and shape[like.k_axis] != len(like.order):
+        raise refusal("K is stored in an order of its own, so its size can't change")
+
+    def blank(name: str, part: Tensor) -> Tensor:
+        sizes = zip(part.shape, _extents(like, name, like.shape), _extents(like, name, shape), strict=True)
+        return part.new_zeros([1 if broadcast and size == 1 < old else new for size, old, new in sizes])
+
+    unshaped = like.map(lambda part: part.detach().clone() if part.dim() == 0 or part is like.order else part)
+    return unshaped.map_axes(blank).in_fast_layout()
+
+
+def padded(parts: Parts, shape: Sequence[int]) -> Parts:
+    """A copy that is longer at the end of some axes, with zero bits there. Its parts' shapes follow from `shape`."""
+    result = zeros(parts, shape, broadcast=False)
+    if 0 not in parts.shape:
+        paste(result, parts, (0,) * parts.rank)
+    return result
+
+
+def paste(target: Parts, source: Parts, starts: Sequence[int]) -> None:
+    """Writes `source` into a tensor from `zeros` with no broadcast part, at a corner of its words and blocks."""
+
+    def window(name: str, part: Tensor) -> Tensor:
+        spans = zip(part.shape, _extents(target, name, starts), _extents(target, name, source.shape), strict=True)
+        return part[tuple(slice(None) if whole == 1 else slice(at, at + size) for whole, at, size in spans)]
+
+    fill(target.map_axes(window), source)
+
+
+def _extents(parts: Parts, name: str, shape: Sequence[int]) -> list[int]:
+    """The sizes of a part, when it isn't broadcast, for values of this shape."""
+    if name == "codes":
+        units = [parts.per_word(axis) for axis in range(parts.rank)]
+    elif name == "global_scale":
+        units = [int(axis != parts.k_axis) for axis in range(parts.rank)]
+    else:
+        units = list(parts.blocks)
+    return [(size + unit - 1) // unit if unit else 1 for size, unit in zip(shape, units, strict=True)]
+
+
+def _tensors(parts: Parts) -> Iterator[Tensor]:
+    return (part for part in parts[:5] if isinstance(part, Tensor))
