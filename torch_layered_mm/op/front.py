@@ -1,9 +1,12 @@
 """`mm`: the operator with Python's types."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..errors import InvalidConfigError, InvalidInputError
+from ..plan.call import TENSORS, Call
 from ..plan.strategy import Strategy
 from ..quant.formats import FLOATS, INTEGERS
 from ..quant.scheme import Scheme
@@ -32,32 +35,40 @@ def mm(
     It is `torch.ops.layered.mm`, and also takes a number for `alpha` and `Scheme` and `Strategy` objects.
     An operand is dense, a `QuantizedTensor`, or packed codes with their scheme, scale and zero.
     """
-    # The dispatcher would refuse a wrong type too, but not with a LayeredError.
-    for name, operand in (("lhs", lhs), ("rhs", rhs)):
-        if not isinstance(operand, Tensor):
-            raise _wrong_type(name, operand, "a tensor")
-    for name, term in (
-        ("bias", bias), ("lhs_scale", lhs_scale), ("rhs_scale", rhs_scale),
-        ("lhs_zero", lhs_zero), ("rhs_zero", rhs_zero), ("residual", residual),
-    ):  # fmt: skip
-        if term is not None and not isinstance(term, Tensor):
-            raise _wrong_type(name, term, "a tensor")
-    if activation is not None and not isinstance(activation, str):
-        raise _wrong_type("activation", activation, "a string")
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise _wrong_type("out_dtype", out_dtype, "a torch.dtype")
+    call = typed_call(
+        lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, residual,
+        lhs_scheme, rhs_scheme, activation, out_dtype, strategy,
+    )  # fmt: skip
+    return MM(
+        *call[: len(TENSORS)], lhs_scheme=call.lhs_scheme, rhs_scheme=call.rhs_scheme,
+        activation=activation, out_dtype=out_dtype, strategy=call.strategy,
+    )  # fmt: skip
+
+
+def typed_call(*args: Any, **kwargs: Any) -> Call:
+    """`mm`'s arguments as the operator's. The dispatcher would refuse a wrong type too, but with no `LayeredError`."""
+    given: Any = Call(*args, **kwargs)
+    for name, tensor in zip(TENSORS, given, strict=False):
+        if not isinstance(tensor, Tensor) and name != "alpha" and (tensor is not None or name in ("lhs", "rhs")):
+            raise _wrong_type(name, tensor, "a tensor")
+    if given.activation is not None and not isinstance(given.activation, str):
+        raise _wrong_type("activation", given.activation, "a string")
+    if given.out_dtype is not None and not isinstance(given.out_dtype, torch.dtype):
+        raise _wrong_type("out_dtype", given.out_dtype, "a torch.dtype")
+
+    alpha, strategy = given.alpha, given.strategy
+    if alpha is not None and not isinstance(alpha, Tensor):
+        sides = (given.lhs, given.lhs_scheme), (given.rhs, given.rhs_scheme)
+        dense = [x.dtype for x, scheme in sides if scheme is None]
+        alpha = _alpha_tensor(alpha, dense, given.out_dtype, given.lhs.device)
     if isinstance(strategy, Strategy):
         strategy = str(strategy)
     elif strategy is not None and not isinstance(strategy, str):
         raise InvalidConfigError(f"strategy is a {type(strategy).__name__}; expected a string or a Strategy")
-
-    if alpha is not None and not isinstance(alpha, Tensor):
-        dense = [x.dtype for x, scheme in ((lhs, lhs_scheme), (rhs, rhs_scheme)) if scheme is None]
-        alpha = _alpha_tensor(alpha, dense, out_dtype, lhs.device)
-    return MM(
-        lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, residual,
-        lhs_scheme=_scheme_text("lhs_scheme", lhs_scheme), rhs_scheme=_scheme_text("rhs_scheme", rhs_scheme),
-        activation=activation, out_dtype=out_dtype, strategy=strategy,
+    return Call(
+        given.lhs, given.rhs, given.bias, given.lhs_scale, given.rhs_scale, given.lhs_zero, given.rhs_zero,
+        alpha, given.residual, _scheme_text("lhs_scheme", given.lhs_scheme),
+        _scheme_text("rhs_scheme", given.rhs_scheme), given.activation, given.out_dtype, strategy,
     )  # fmt: skip
 
 

@@ -30,7 +30,7 @@ def register() -> None:
 
 
 def transposed_weight(weight: Tensor) -> Tensor:
-    """`weight.t()`, which a DTensor made outside `inference_mode` refuses inside it. `F.linear` gets by as this does."""
+    """`weight.t()`, which a DTensor made outside `inference_mode` refuses inside it while views are tracked."""
     if not hasattr(weight, "placements") or torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
         return weight.t()
     with torch_private.BelowAutograd():
