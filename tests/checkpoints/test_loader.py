@@ -195,3 +195,9 @@ def test_a_real_model_from_the_hub(name):
 
     expected = logits(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
     assert_close(logits(lmm.load_pretrained(name, dtype=torch.float32)), expected, 1e-4)
+
+
+def test_a_quantization_config_over_dense_tensors(tmp_path):
+    checkpoint = Checkpoint("awq")
+    checkpoint.tensors = checkpoint.dense.state_dict()
+    assert "no tensor in" in refusal(checkpoint.write(tmp_path))

@@ -145,3 +145,10 @@ def test_compiling_does_not_drop_a_scale_gradient_in_silence():
     w.scale.requires_grad_()
     with pytest.raises(RuntimeError, match="scale of a QuantizedTensor requires grad"):
         torch.compile(lambda x: F.linear(x, w), backend="aot_eager", fullgraph=True)(x)
+
+
+@pytest.mark.parametrize("left", KINDS)
+@pytest.mark.parametrize("right", KINDS)
+def test_linear_with_a_quantized_input(left, right):
+    x, w, bias = make(left, (2, 32, 32)), make(right), torch.randn(32)
+    assert_close(F.linear(x, w, bias), values_of(x) @ values_of(w).T + bias)

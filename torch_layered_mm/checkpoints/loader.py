@@ -36,6 +36,8 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> n
         raise InvalidInputError(f"{repository.name} has no config.json; expected a transformers checkpoint")
     where = os.path.join(repository.name, "config.json")
     quantization = values.pop("quantization_config", None)
+    if isinstance(values.get("text_config"), dict):  # some multimodal models keep it there
+        quantization = values["text_config"].pop("quantization_config", None) or quantization
     model_class, config = _architecture(transformers, values, where)
     files = repository.tensors()
     source = _source(repository, files, quantization, f"{where}: quantization_config")
@@ -94,7 +96,10 @@ def _source(
             raise InvalidInputError(f"{files.where([name])}: tensor {name} is quantized, but no config says how")
     settings = Settings(config, where)
     if settings.values.get("quant_method") != native.METHOD:
-        return QuantizedLayers(files, read_method(config, where)), None
+        source = QuantizedLayers(files, read_method(config, where))
+        if not source.tensors:
+            raise InvalidInputError(f"{where} is set, but no tensor in {files.where()} is quantized; expected some")
+        return source, None
     settings.choice("format_version", native.FORMAT_VERSION)
     table = native.read_table(files)
     return QuantizedLayers(files, table.method), table

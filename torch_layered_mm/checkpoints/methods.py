@@ -192,7 +192,7 @@ def _compressed_group(owner: Settings, weights: Settings) -> Layout:
         weights.choice("symmetric", True, default=True)
     bits = weights.choice("num_bits", *([8] if floating else range(2, 9)))
     tensors: tuple[str, ...] = ("weight", "weight_scale")
-    convert = functools.partial(formats.from_scaled, block=block, floating=floating)
+    convert: Callable[..., QuantizedTensor] = functools.partial(formats.from_scaled, block=block, floating=floating)
     if format == "pack-quantized":
         tensors = ("weight_packed", "weight_scale", "weight_shape")
         convert = functools.partial(formats.from_pack_quantized, bits=bits, block=block)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidInputError
-from ..nn.linear import Linear, checked_options
+from ..nn.linear import OPTIONS, Linear, checked_options
 from ..nn.swiglu import SwiGLU
 from ..tensor.parts import TENSORS
 from ..tensor.subclass import QuantizedTensor, parts_of, wrap
@@ -30,12 +30,11 @@ def flatten(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A model's tensors, all plain, and the metadata that `read_table` needs."""
     modules = dict(model.named_modules(remove_duplicate=False))
     layers: dict[str, dict[str, Any]] = {
-        name: {key: value for key, value in module.options().items() if value}
-        for name, module in modules.items()
-        if isinstance(module, Linear)
+        name: module._options() for name, module in modules.items() if isinstance(module, Linear)
     }
+    state = model.state_dict(keep_vars=True)
     tensors, stored = {}, set()
-    for key, tensor in model.state_dict(keep_vars=True).items():
+    for key, tensor in state.items():
         name = key.removesuffix(".weight")
         if not isinstance(tensor, QuantizedTensor):
             tensors[key] = tensor.detach() if isinstance(tensor, Tensor) else tensor
@@ -46,7 +45,7 @@ def flatten(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
             tensors.update({f"{name}.{_SUFFIXES[part]}": getattr(tensor, part).detach() for part in parts})
             # With a leading 1 the codes fit no dense layer, so a reader that doesn't know the format fails at once.
             tensors[key] = tensors[key][None]
-    for key, tensor in model.state_dict(keep_vars=True).items():
+    for key, tensor in state.items():
         if isinstance(tensor, QuantizedTensor) and id(tensor) not in stored:
             raise InvalidInputError(f"{key} is a QuantizedTensor outside a Linear; expected quantize_model's layers")
     fused = [name for name, module in modules.items() if isinstance(module, SwiGLU)]
@@ -79,7 +78,7 @@ def read_table(files: TensorFiles) -> Table:
     options = {}
     for name in layers.values:
         values = layers.child(name).values
-        options[name] = checked_options(0, *map(values.get, ("activation", "activation_scheme", "strategy")))
+        options[name] = checked_options(0, *map(values.get, OPTIONS))
     return Table(Method(layout_of), options, table.names("fused"))
 
 

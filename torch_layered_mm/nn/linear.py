@@ -13,6 +13,8 @@ from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor, quantize
 from ..tensor.products import linear
 
+OPTIONS = ("activation", "activation_scheme", "strategy")
+
 
 class Linear(nn.Linear):
     """`activation(x @ weight.T + bias)` in one call, with a weight that is dense or a `QuantizedTensor`.
@@ -51,12 +53,12 @@ class Linear(nn.Linear):
 
     def extra_repr(self) -> str:
         scheme = self.weight.scheme if isinstance(self.weight, QuantizedTensor) else None
-        options = {"scheme": scheme, **self.options()}
+        options = {"scheme": scheme, **self._options()}
         return super().extra_repr() + "".join(f", {name}={value}" for name, value in options.items() if value)
 
-    def options(self) -> dict[str, str | None]:
-        """The constructor's keyword arguments."""
-        return {"activation": self.activation, "activation_scheme": self.activation_scheme, "strategy": self.strategy}
+    def _options(self) -> dict[str, str]:
+        """The constructor's keyword arguments that are set."""
+        return {name: str(value) for name in OPTIONS if (value := getattr(self, name)) is not None}
 
 
 def checked_options(

@@ -103,6 +103,10 @@ def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool) -> N
         weight.reason = f"it is a {type(weight.tensor).__name__}"
     elif tied and not (named and all(isinstance(module, nn.Embedding) for module in tied.values())):
         weight.reason = f"{next(iter(weight.layers))} is tied to {next(iter(tied))}"
+    elif tied and scheme.mn:
+        raise InvalidInputError(
+            f"scheme is {scheme} for {weight.names[0]}; expected no -mn, as an embedding reads rows"
+        )
     elif len(scheme.block) > 2:
         raise InvalidInputError(f"scheme is {scheme}, with batch blocks; expected none, as a layer's weight is 2-D")
     else:

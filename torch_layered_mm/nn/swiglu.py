@@ -82,8 +82,7 @@ def _has_plain_forward(mlp: nn.Module) -> bool:
 
 def fused_mlp(mlp: Any) -> SwiGLU | None:
     gate, up = mlp.gate_proj, mlp.up_proj
-    options, other = (layer.options() if isinstance(layer, Linear) else {} for layer in (gate, up))
-    options, other = ({name: value for name, value in each.items() if value} for each in (options, other))
+    options, other = (layer._options() if isinstance(layer, Linear) else {} for layer in (gate, up))
     if options != other or "activation" in options or _kind(gate) != _kind(up):
         return None
     try:

@@ -69,7 +69,7 @@ def encode(x: Tensor, recipe: Recipe) -> Encoded:
     codes = pack(encoder.codes(scale, zero), recipe.scheme.format.bits, -2 if recipe.scheme.mn else -1, recipe.store)
     result = allocate(x, recipe)
     for target, part in zip(result, (codes, scale, zero, encoder.global_scale), strict=True):
-        if target is not None:
+        if target is not None and part is not None:
             target.copy_(part)
     return result
 

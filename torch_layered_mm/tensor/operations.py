@@ -183,7 +183,8 @@ def _index_select(x: QuantizedTensor, dim: int, index: Tensor) -> Tensor:
     if index.shape[0] % parts.per_word(axis):
         raise refusal(f"{index.shape[0]} positions of dim {axis} are not whole words of {parts.per_word(axis)} values")
     if axis == parts.k_axis and parts.order is not None:
-        parts, index = parts._replace(order=None), parts.order.argsort().index_select(0, index)
+        index = parts.order.argsort().index_select(0, index)
+        parts = parts._replace(order=None)
     with _tracking(parts):
         return wrap(parts.gathered(axis, index), x.dtype)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,7 +71,8 @@ class Parts(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Parts":
         """Applies a function to every tensor."""
-        return self._make([None if part is None else function(part) for part in self[:5]] + list(self[5:]))  # type: ignore[arg-type]
+        tensors: dict[str, Any] = {name: getattr(self, name) for name in TENSORS}
+        return self._replace(**{name: part if part is None else function(part) for name, part in tensors.items()})  # type: ignore[arg-type]
 
     def map_axes(self, function: Callable[[str, Tensor], Tensor]) -> "Parts":
         """Applies a function to each part that has the tensor's axes, with its name, at the tensor's rank."""
@@ -143,7 +144,7 @@ class Parts(NamedTuple):
                 return pack(unpack(part, bits, axis).index_select(axis, index), bits, axis, store)
             return part if part.shape[axis] == 1 else part.index_select(axis, index)
 
-        return (self.refined(axis) if self.blocks[axis] else self).map_axes(gather)
+        return (self.refined(axis) if self.blocks[axis] else self).map_axes(gather).with_exact_scale()
 
     def rebatched(self, reshape: Callable[[Tensor], Tensor]) -> "Parts":
         """Applies a function that rearranges the batch axes and leaves the last two alone."""

@@ -55,24 +55,22 @@ def linear(
     strategy: str | None = None,
 ) -> Tensor:
     """`activation(input @ weight.T + bias)`, for any kind of weight. A layer's usual call transposes no wrapper."""
-    if (
-        isinstance(weight, QuantizedTensor)
-        and not is_tracing()
-        and weight.k_dim == -1
-        and weight.codes.dim() == 2
-        and weight.order is None
-        and (weight.global_scale is None or weight.global_scale.dim() == 0)
-        and not isinstance(input, QuantizedTensor)
-        and input.dtype in FLOATS
-    ):
-        zero = None if weight.zero is None else weight.zero.t()
-        return MM(
-            input, weight.codes.t(), bias, None, weight.scale.t(), None, zero, weight.global_scale,
-            rhs_scheme=weight._along_k, activation=activation, strategy=strategy,
-        )  # fmt: skip
+    if isinstance(weight, QuantizedTensor) and not is_tracing() and _is_plain(weight) and weight.codes.dim() == 2:
+        codes, scale, zero = weight.codes.t(), weight.scale.t(), None if weight.zero is None else weight.zero.t()
+        options: dict[str, Any] = {"rhs_scheme": weight._along_k, "activation": activation, "strategy": strategy}
+        if not isinstance(input, QuantizedTensor):
+            if input.dtype in FLOATS:
+                return MM(input, codes, bias, None, scale, None, zero, weight.global_scale, **options)
+        elif _is_plain(input) and input.global_scale is None:
+            options.update(lhs_scheme=input._along_k, out_dtype=input.dtype)
+            return MM(input.codes, codes, bias, input.scale, scale, input.zero, zero, weight.global_scale, **options)
     if weight.dim() > 2:
         raise InvalidInputError(f"weight has {weight.dim()} dimensions; expected 1 or 2")
     return MM(input, transposed_weight(weight), bias, activation=activation, strategy=strategy)
+
+
+def _is_plain(x: QuantizedTensor) -> bool:
+    return x.k_dim == -1 and x.order is None and (x.global_scale is None or x.global_scale.dim() == 0)
 
 
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.linalg.matmul)
@@ -90,22 +88,22 @@ def _reflected_matmul(rhs: Tensor, lhs: Tensor) -> Tensor:
 def _register_fixed_rank(name: str, lhs_rank: int, rhs_rank: int, with_term: str | None) -> None:
     """`mm` and its kin are `matmul` without broadcasting; `addmm` and its kin add a term."""
 
-    def check(lhs: Tensor, rhs: Tensor, out: Tensor | None) -> None:
+    def checked(operands: tuple[Tensor, ...], named: dict[str, Any], out: Tensor | None) -> tuple[Tensor, Tensor]:
         _refuse_out(out)
+        lhs, rhs = list(operands) + [named[key] for key in _OPERAND_NAMES if key in named]
         if (lhs.dim(), rhs.dim()) != (lhs_rank, rhs_rank) or lhs.shape[:-2] != rhs.shape[:-2]:
             raise InvalidInputError(
                 f"{name}: the operands have shapes {tuple(lhs.shape)} and {tuple(rhs.shape)}; expected "
                 f"{lhs_rank} and {rhs_rank} dimensions, and the same batch"
             )
+        return lhs, rhs
 
     def product(*operands: Tensor, out: Any = None, out_dtype: Any = None, **named: Tensor) -> Tensor:
-        lhs, rhs = *operands, *[named[key] for key in _OPERAND_NAMES if key in named]
-        check(lhs, rhs, out)
+        lhs, rhs = checked(operands, named, out)
         return _product(lhs, rhs, out_dtype=out_dtype)
 
     def added(input: Tensor, *operands: Tensor, beta: Any = 1, alpha: Any = 1, out: Any = None, **named: Any) -> Tensor:
-        lhs, rhs = *operands, *[named[key] for key in _OPERAND_NAMES if key in named]
-        check(lhs, rhs, out)
+        lhs, rhs = checked(operands, named, out)
         bias = None if beta == 0 else input if beta == 1 else input.to(_wide(input.dtype)) * beta
         return mm(lhs, rhs, bias, alpha=None if alpha == 1 else alpha, out_dtype=named.get("out_dtype"))
 
@@ -136,7 +134,7 @@ def _unwrap(call: Call) -> tuple[Call, list[tuple[int, Tensor]]]:
     for name, term in zip(TENSORS[2:], call[2:9], strict=True):
         if isinstance(term, QuantizedTensor):
             raise refusal(f"only lhs and rhs may be quantized, and {name} is")
-    fields = dict(zip(Call._fields, call, strict=True))
+    fields: dict[str, Any] = call._asdict()
     sides = [side for side in ("lhs", "rhs") if isinstance(fields[side], QuantizedTensor)]
     if sides and call.out_dtype is None:
         dense = [side for side in ("lhs", "rhs") if side not in sides and fields[side + "_scheme"] is None]

@@ -125,9 +125,10 @@ def _fake(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list
 
 def _by_kernel(x: Tensor, recipe: Recipe) -> Encoded | None:
     """Activations are quantized on every call, so the usual schemes have a kernel. None for the others."""
-    rows = getattr(backends, "quantize_rows", None)
-    result = rows and recipe.store == torch.uint8 and rows(x, recipe.scheme, recipe.scale_dtype, recipe.symmetric_range)
-    return Encoded(result[0].contiguous(), result[1].mT.contiguous().mT) if result else None
+    if recipe.store != torch.uint8:
+        return None
+    result = backends.quantize_rows(x, recipe.scheme, recipe.scale_dtype, recipe.symmetric_range)
+    return None if result is None else Encoded(result[0].contiguous(), result[1].mT.contiguous().mT)
 
 
 def _check_finite(x: Tensor, encoded: Encoded) -> None:

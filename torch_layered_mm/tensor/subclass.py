@@ -113,7 +113,7 @@ class QuantizedTensor(Tensor):
         """The values as a new dense tensor of the logical shape and dtype."""
         return torch.ops.aten.dequantize.self(self)  # one node to a tracer
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         extras = "".join(f", {name}=..." for name in TENSORS[2:] if getattr(self, name) is not None)
         return (
             f"QuantizedTensor({self._along_k}, shape={tuple(self.shape)}, dim={self.k_dim}, dtype={self.dtype}, "
