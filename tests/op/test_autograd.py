@@ -94,6 +94,14 @@ def test_mixed_precisions():
     assert bias.grad.tolist() == [257] * 4
 
 
+def test_a_broadcast_operands_gradient_is_rounded_once():
+    """The batches give 257 and -256, and bfloat16 has no 257."""
+    lhs = torch.ones(2, 1, 1, 1, dtype=torch.bfloat16, requires_grad=True)
+    rhs = torch.tensor([[[256, 1]], [[-256, 0]]], dtype=torch.bfloat16)
+    MM(lhs, rhs).sum().backward()
+    assert lhs.grad.flatten().tolist() == [1, 1]
+
+
 def test_epilogue_of_an_integer_product():
     torch.manual_seed(0)
     call = {name: torch.randint(-9, 9, (4, 4), dtype=torch.int8) for name in ("lhs", "rhs")}

@@ -64,8 +64,8 @@ def check_an_activation_never_sees_a_partial_sum(mesh):
 
 
 def check_the_rules_cache_tells_the_terms_apart(mesh):
-    for name in ("bias", "alpha", "residual"):
-        call = dense(lhs=(5, 6), rhs=(6, 4), **{name: (4,)})
+    for name in ("bias", "alpha"):  # with a residual, both calls have as many arguments
+        call = dense(lhs=(5, 6), rhs=(6, 4), residual=(4,), **{name: (4,)})
         assert_local(call, mesh, Partial(), lhs=1, rhs=0)
 
 
