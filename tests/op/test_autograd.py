@@ -51,11 +51,11 @@ def test_gradgradcheck(name):
     assert gradgradcheck(function, leaves, check_fwd_over_rev=True, fast_mode=True)
 
 
-def assert_gradients_match(call, names, dtype):
+def assert_gradients_match(call, names, dtype, forward_dtype=None):
     function, leaves = as_function(MM, call, names)
     plain, wide = as_function(reference, call | {name: call[name].double() for name in names}, names)
     out, expected = function(*leaves), plain(*wide)
-    assert_near(out, expected, dtype)
+    assert_near(out, expected, forward_dtype or dtype)
     upstream = torch.randn_like(out)
     pairs = torch.autograd.grad(out, leaves, upstream), torch.autograd.grad(expected, wide, upstream.double())
     for leaf, actual, wanted in zip(leaves, *pairs, strict=True):
@@ -81,7 +81,9 @@ def test_each_gradient_alone(name):
 @pytest.mark.parametrize("name", ["gelu", "int4_rhs", "uint4_words", "int2_lhs_mn", "both_quantized"])
 def test_gradients_on_the_kernels(name, device):
     call = make(name, torch.float32, device)
-    assert_gradients_match(call, floats(call), torch.float32)
+    # With no dense operand a kernel may round the values to bfloat16. The backward products have one: the gradient.
+    forward_dtype = torch.bfloat16 if name == "both_quantized" else None
+    assert_gradients_match(call, floats(call), torch.float32, forward_dtype)
 
 
 def test_mixed_precisions():
