@@ -5,7 +5,9 @@ import os
 import threading
 from collections.abc import Iterator
 
-from ..errors import InvalidInputError
+import torch
+
+from ..errors import InvalidInputError, UnavailableError
 
 BACKENDS = ("auto", "triton", "interpreter")
 VARIABLE = "LAYERED_MM_BACKEND"
@@ -25,6 +27,10 @@ def current_backend() -> str:
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
     """Runs this thread's calls on the named backend: `auto`, `triton` or `interpreter`."""
+    if torch.compiler.is_dynamo_compiling():  # Dynamo then runs the block eagerly, or says why it can't
+        raise UnavailableError(
+            "backend() can't be traced, since calls read it as they run; put it around the compiled call"
+        )
     previous, _choice.name = _choice.name, _checked("backend", name)
     try:
         yield

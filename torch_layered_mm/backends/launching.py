@@ -92,7 +92,7 @@ class Card(Place):
         return None
 
     def step(self, launch: Launch, virtual: VirtualTypes | None = None) -> Step:
-        kernel = compile_launch(launch, self.device, (type(self.driver), self.index), virtual)
+        kernel = compile_launch(launch, self.device, (id(type(self.driver)), self.index), virtual)
         if launch.config.batch.specialize and kernel.metadata.num_warps == launch.warps:
             raise UnavailableError(f"strategy: Triton can't specialize the warps of {kernel.name}; use tma")
         try:

@@ -89,7 +89,7 @@ def compile_launch(
     A kernel can be loaded on one card only, so each `card` gets its own. `virtual` has the types of the arguments
     of a caller's own functions.
     """
-    index = triton_private.type_name(launch.index)
+    index = triton_private.type_name(launch.offsets)
     arguments = (
         *(
             ABSENT if pointer is None else (virtual or {}).get(pointer.name, _typed(pointer))

@@ -37,7 +37,7 @@ DTYPES = {
 
 def type_name(dtype: torch.dtype) -> str:
     """The dtype as a kernel's signature spells it."""
-    return DTYPES[dtype].name.replace("uint", "u").replace("int", "i")
+    return "u1" if dtype == torch.bool else DTYPES[dtype].name.replace("uint", "u").replace("int", "i")
 
 
 def compile_kernel(
@@ -104,13 +104,18 @@ def interpret(function: JITFunction, grid: tuple[int, int, int], arguments: tupl
             patches.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
             patches.set_attr(type(builder), "cast_impl", _cast(type(builder).cast_impl))
             patches.set_attr(type(builder), "create_fp_to_fp", lambda self, source, to, _: self.cast_impl(source, to))
+            patches.set_attr(type(builder), "create_dot", _dot)
             values = [interpreter._implicit_cvt(value) for value in arguments]
             builder.set_grid_dim(*grid)
-            for position in itertools.product(*map(range, grid)):
+            for position in positions(grid):
                 builder.set_grid_idx(*position)
                 _rewritten(function.fn)(*values, config)
         finally:
             patches.restore()
+
+
+def positions(grid: tuple[int, int, int]) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*map(range, grid))
 
 
 def _sees_the_language() -> None:
@@ -142,3 +147,11 @@ def _cast(original: Callable[..., Any]) -> Callable[..., Any]:
         return TensorHandle(data.view(_get_np_dtype(to)).reshape(source.data.shape), to.scalar)
 
     return cast
+
+
+def _dot(builder: Any, left: Any, right: Any, total: Any, *_: Any) -> Any:
+    """The interpreter's own multiplies the bits of bf16 as integers, and its BLAS sums each row in another order."""
+    from triton.runtime.interpreter import TensorHandle
+
+    left, right = (builder.cast_impl(operand, total.dtype).data for operand in (left, right))
+    return TensorHandle(np.einsum("ik,kj->ij", left, np.ascontiguousarray(right)) + total.data, total.dtype.scalar)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ..errors import LayeredError, UnavailableError
+from ..errors import LayeredError
 from ..plan.device import Device
 from ..plan.heuristic import planning_m
 from ..plan.lines import problem_line
@@ -24,6 +24,7 @@ VARIABLE = "LAYERED_MM_TUNING_DIR"
 SHIPPED = Path(__file__).parent / "tables"
 
 _tables: dict[tuple[Path, Device], dict[str, Strategy]] = {}
+_unwritable: set[Path] = set()
 _lock = threading.Lock()
 
 
@@ -33,9 +34,9 @@ def key(problem: Problem, precision: str | None, allow_tf32: bool) -> str:
     parts = [f"{ceil_power_of_two(problem.batches)}x{ceil_power_of_two(m)}x{problem.n}x{problem.k}"]
     for name in ("lhs", "rhs"):
         side = problem.side(name)
-        value = str(side.data.dtype).removeprefix("torch.")
+        value = side.label
         if side.format and side.scale:
-            value = f"{side.format.name}-g{side.group}" + "-mn" * (side.packed_axis == -2)
+            value = f"{value}-g{side.group}" + "-mn" * (side.packed_axis == -2)
         elif side.data.dtype == torch.float32:
             value += "-" + (precision or ("tf32" if allow_tf32 else "ieee"))
         parts.append(value + ":rows" * (problem_line(problem, name).axis == -2))
@@ -53,7 +54,7 @@ def look_up(device: Device, problem_key: str) -> Strategy | None:
     return None
 
 
-def store(device: Device, winners: dict[str, Strategy]) -> Path:
+def store(device: Device, winners: dict[str, Strategy]) -> None:
     """Adds entries to the user's table. A reader sees the old file or the new one, never a part of either."""
     import fcntl  # Triton, and so tuning, is for Linux
 
@@ -73,10 +74,11 @@ def store(device: Device, winners: dict[str, Strategy]) -> Path:
     except OSError as error:
         with _lock:
             _tables[folder, device] = _tables.get((folder, device), {}) | winners
-        raise UnavailableError(
-            f"can't write the tuning table {path}: {error}; set {VARIABLE} to a writable folder"
-        ) from error
-    return path
+        if folder not in _unwritable:
+            _unwritable.add(folder)
+            warnings.warn(
+                f"tuning holds for this process only: {error}; set {VARIABLE} to a writable folder", stacklevel=2
+            )
 
 
 def user_folder() -> Path:

@@ -33,7 +33,7 @@ def decode(words: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def to_float(numbers: tl.tensor, OFFSET: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """numbers + OFFSET, without the slow integer-to-float instruction for integers of up to 32 bits."""
-    if numbers.dtype.is_floating() or numbers.dtype == tl.int64 or DTYPE == tl.float64:
+    if numbers.dtype.is_floating() or numbers.dtype == tl.int64 or tl.float64 == DTYPE:
         return numbers.to(DTYPE) + OFFSET
     elif numbers.dtype == tl.int32:
         upper = _small_integer((numbers >> 16) + 0x8000, 0x8000)

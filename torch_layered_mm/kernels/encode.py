@@ -10,7 +10,7 @@ def scale(high: tl.tensor, low: tl.tensor, DTYPE: tl.constexpr, CONFIG: tl.const
     wanted = tl.maximum(_divide(high, CONFIG.top), _divide(-low, CONFIG.bottom))
     wanted = tl.maximum(tl.where(high == low, tl.abs(high), wanted), tl.full((), CONFIG.smallest_scale, tl.float32))
     nearest = wanted.to(DTYPE)
-    if DTYPE != tl.float32:
+    if tl.float32 != DTYPE:
         bits = nearest.to(tl.int16, bitcast=True) + (nearest.to(tl.float32) < wanted).to(tl.int16)
         nearest = bits.to(DTYPE, bitcast=True)
     return nearest

@@ -53,7 +53,7 @@ def matmul(
             total = global_.accumulate(a, b, first, last, BLOCK)
 
         if BATCH.split:
-            pointers, mask = _partials(out, block, block.split, sizes, BATCH, BLOCK.index)
+            pointers, mask = _partials(out, block, block.split, sizes, BATCH, BLOCK.offsets)
             tl.store(pointers, total, mask=mask)
         else:
             epilogue.write(
@@ -77,7 +77,7 @@ def reduce(
     total = tl.zeros((CONFIG.batch.block_m, CONFIG.batch.block_n), partials.dtype.element_ty)
     for first in range(0, sizes.splits, 8):
         for offset in tl.static_range(8):  # unrolled, so that the loads are in flight together
-            pointers, mask = _partials(partials, block, first + offset, sizes, CONFIG.batch, CONFIG.index)
+            pointers, mask = _partials(partials, block, first + offset, sizes, CONFIG.batch, CONFIG.offsets)
             total += tl.load(pointers, mask=mask & (first + offset < sizes.splits), other=0)
     epilogue.write(total, alpha, bias, residual, out, block, sizes, strides, CONFIG.epilogue, 1)
 
@@ -133,10 +133,10 @@ def quantize(
 
 @triton.jit
 def _partials(
-    base: tl.tensor, block: Block, split: tl.tensor, sizes: tl.tuple, BATCH: tl.constexpr, INDEX: tl.constexpr
+    base: tl.tensor, block: Block, split: tl.tensor, sizes: tl.tuple, BATCH: tl.constexpr, OFFSETS: tl.constexpr
 ) -> tl.tuple:
     """The pointers and the mask of a block in the contiguous (batches, splits, M, N) partial sums."""
     rows = block.m + tl.arange(0, BATCH.block_m)[:, None]
     cols = block.n + tl.arange(0, BATCH.block_n)[None, :]
-    first_row = (tl.cast(block.batch, INDEX) * sizes.splits + split) * sizes.m
+    first_row = (tl.cast(block.batch, OFFSETS) * sizes.splits + split) * sizes.m
     return base + (first_row + rows) * sizes.n + cols, (rows < sizes.m) & (cols < sizes.n)

@@ -35,8 +35,10 @@ def describe(data: tl.tensor, strides: tl.tuple, rows: tl.tensor, sizes: tl.tupl
         INNER: tl.constexpr = (READER.rows if READER.transposed else READER.depth) // VIEW.col.block
         shape, pitch = _in_words(rows, sizes.k, READER), strides[VIEW.row.slot]
         if READER.batched:
-            pitches = [strides[VIEW.batch[0].slot], pitch, 1]
-            return tl.make_tensor_descriptor(data, [sizes.batches, shape[0], shape[1]], pitches, [1, OUTER, INNER])
+            step = strides[VIEW.batch[0].slot]
+            return tl.make_tensor_descriptor(
+                data, [sizes.batches, shape[0], shape[1]], [step, pitch, 1], [1, OUTER, INNER]
+            )
         else:
             return tl.make_tensor_descriptor(data, [shape[0], shape[1]], [pitch, 1], [OUTER, INNER])
     else:

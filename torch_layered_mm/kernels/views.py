@@ -26,11 +26,11 @@ def gcd(first: int, second: int) -> int:
 
 
 @triton.jit
-def stride(strides: tl.tuple, AXIS: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+def stride(strides: tl.tuple, AXIS: tl.constexpr, OFFSETS: tl.constexpr) -> tl.tensor:
     if AXIS.slot == UNIT:
-        return tl.full((), 1, INDEX)
+        return tl.full((), 1, OFFSETS)
     else:
-        return tl.cast(strides[AXIS.slot], INDEX)
+        return tl.cast(strides[AXIS.slot], OFFSETS)
 
 
 @triton.jit
@@ -56,8 +56,8 @@ def matrix(base: tl.tensor, strides: tl.tuple, batch: tl.tensor, VIEW: tl.conste
                 position = rest % strides[axis]
                 rest = rest // strides[axis]
             if VIEW.batch[axis].block != 0:
-                base += position // VIEW.batch[axis].block * stride(strides, VIEW.batch[axis], VIEW.index)
-        return View(base, stride(strides, VIEW.row, VIEW.index), stride(strides, VIEW.col, VIEW.index), batch)
+                base += position // VIEW.batch[axis].block * stride(strides, VIEW.batch[axis], VIEW.offsets)
+        return View(base, stride(strides, VIEW.row, VIEW.offsets), stride(strides, VIEW.col, VIEW.offsets), batch)
 
 
 @triton.jit

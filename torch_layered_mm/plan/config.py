@@ -23,7 +23,7 @@ class ViewConfig(NamedTuple):
     batch: tuple[AxisConfig, ...]
     row: AxisConfig
     col: AxisConfig
-    index: torch.dtype  # of offsets
+    offsets: torch.dtype
     packed: bool = False  # extents are whole numbers of blocks
     copies: int = 1  # a small tile is loaded this many times over, which makes it wide enough to be pipelined
 
@@ -98,7 +98,7 @@ class GlobalConfig(NamedTuple):
     stages: int
     prefetch: bool
     epilogue: EpilogueConfig | None  # None under split-K, where the reduction has it
-    index: torch.dtype
+    offsets: torch.dtype
 
 
 class BatchConfig(NamedTuple):
@@ -125,7 +125,7 @@ class ReduceConfig(NamedTuple):
     name: str
     batch: BatchConfig
     epilogue: EpilogueConfig
-    index: torch.dtype
+    offsets: torch.dtype
 
 
 class UnpackConfig(NamedTuple):

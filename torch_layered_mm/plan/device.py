@@ -49,10 +49,8 @@ class Device:
     def multiplies(self, dtype: torch.dtype) -> bool:
         """Whether `tl.dot` takes this dtype here."""
         if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
-            return self.sm >= 89  # gfx942's fp8 has another bias, and the interpreter's loses NaN
-        if dtype == torch.bfloat16:
-            return self.sm >= 80 or self.backend == "hip"  # the interpreter multiplies its bits as integers
-        if dtype == torch.int8:
+            return self.sm >= 89 or self.backend == "interpreter"  # gfx942's fp8 has another bias
+        if dtype in (torch.bfloat16, torch.int8):
             return self.sm >= 80 or self.backend != "cuda"
         return dtype in (torch.float16, torch.float32, torch.float64)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from .algorithms import Algorithm
-from .device import Device
+from .device import KIB, Device
 from .dtypes import HALVES, MAX_INT8_DEPTH, MIN_BYTE_DEPTH, Dtypes, adjust_dtypes, stored_as
 from .lines import problem_line, smallest_tile
 from .problem import Problem
@@ -133,11 +133,15 @@ def _group_depth(problem: Problem, dtypes: Dtypes, depth: int) -> int:
 
 
 def _vecmat(m: int, problem: Problem) -> Guess:
-    name, extent = ("rhs", problem.n) if m <= problem.n else ("lhs", m)
+    # A vector can't be packed along its free axis, and swiglu needs two columns.
+    lhs_can, rhs_can = (smallest_tile(problem, name)[0] == 1 for name in ("lhs", "rhs"))
+    lhs_is_vector = lhs_can and (m <= problem.n or not rhs_can or problem.activation == "swiglu")
+    name, extent = ("rhs", problem.n) if lhs_is_vector else ("lhs", m)
     along_k = problem_line(problem, name).axis != -2
     elements = 2048 if problem.sum_dtype.itemsize == 8 else 4096  # 32 registers of sums for each thread
     depth = _clamp(512 if along_k else 64, problem.k)
-    block = _oriented(m, problem.n, 1, _clamp(min(elements // depth, 256), extent), depth)
+    rows = _clamp(min(elements // depth, 256), extent)
+    block = (1, rows, depth) if lhs_is_vector else (rows, 1, depth)
     return Guess(block, 4, 3, "a vector needs no tensor cores: long runs of the matrix's contiguous axis per step")
 
 
@@ -157,7 +161,10 @@ def _thin(m: int, problem: Problem, device: Device, dtypes: Dtypes) -> Guess:
     else:
         depth, warps = _group_depth(problem, dtypes, 64 if weight.bits == 16 else 128), 2
     tokens = _clamp(THIN, min(m, problem.n), 8 if device.sm else 16)
-    block = _oriented(m, problem.n, tokens, _clamp(64, max(m, problem.n), 16), depth)
+    rows = 64
+    if device.sm and device.shared_bytes < 128 * KIB and tokens == 16 and weight.bits <= 4 and warps == 2:
+        rows, warps = 128, 4  # or the tokens would take the shared memory that the weights in flight need
+    block = _oriented(m, problem.n, tokens, _clamp(rows, max(m, problem.n), 16), depth)
     return Guess(block, warps, 4, "bound by memory: many small blocks, the long operand on the left, K split to fill")
 
 

@@ -33,22 +33,22 @@ class Launch(NamedTuple):
     strides: tuple[int, ...]
     size_divisors: Sizes  # what the compiler may assume; it is told nothing else about sizes and strides
     stride_divisors: tuple[int, ...]
-    index: torch.dtype
+    offsets: torch.dtype
     grid: tuple[int, int, int]
     warps: int
     stages: int = 1
     max_registers: int | None = None
 
 
-def index_dtype(largest_offset: int) -> torch.dtype:
+def offset_dtype(largest_offset: int) -> torch.dtype:
     return torch.int32 if largest_offset < 2**31 else torch.int64
 
 
 class Binder:
     """Collects the run-time strides of one launch, and what the line sizes promise about them."""
 
-    def __init__(self, batch: tuple[int, ...], index: torch.dtype) -> None:
-        self.index = index
+    def __init__(self, batch: tuple[int, ...], offsets: torch.dtype) -> None:
+        self.offsets = offsets
         self.strides = list(batch) or [1]  # never empty, for the sake of Triton's launchers
         self.stride_divisors = [1] * len(self.strides)
         self.size_divisors = dict.fromkeys(Sizes._fields, 1)
@@ -73,7 +73,7 @@ class Binder:
                 self.strides.append(stride if shape[index] > block else 0)  # an unused stride may be any size
                 self.stride_divisors.append(size)
         *batch, row, col = configs
-        return ViewConfig(tuple(batch), row, col, self.index, packed)
+        return ViewConfig(tuple(batch), row, col, self.offsets, packed)
 
     def divides(self, size: str, divisor: int) -> None:
         self.size_divisors[size] = math.lcm(self.size_divisors[size], divisor)
@@ -89,4 +89,4 @@ class Binder:
     ) -> Launch:
         pointers = tuple(self.pointers.get(name) for name in names)
         divisors = Sizes(**self.size_divisors), tuple(self.stride_divisors)
-        return Launch(entry, config, pointers, sizes, tuple(self.strides), *divisors, self.index, grid, warps)
+        return Launch(entry, config, pointers, sizes, tuple(self.strides), *divisors, self.offsets, grid, warps)

@@ -12,8 +12,9 @@ from .dtypes import HALVES, adjust_dtypes
 from .launch import Launch
 from .problem import Problem, Side
 from .selection import Selection
-from .setup import matmul_launches, unpack_launch
+from .setup import matmul_launches
 from .strategy import Strategy
+from .unpack_setup import unpack_launch
 from .validate import validate
 
 # Writing and reading back a dense copy costs about as much as 300 rows of arithmetic on an H100. Past this many

@@ -15,6 +15,10 @@ MAX_EXTENT = 2**31 - 2**21  # indices are 32-bit, and the last K slice may reach
 ALIGNMENT = 16
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class Axis(NamedTuple):
     """Logical position `i` is stored at `i // block * stride`. A block of 0 stores one entry for the whole axis.
 
@@ -67,13 +71,17 @@ class Side(NamedTuple):
 
     @property
     def loaded(self) -> Layout:
-        """The data as the kernel loads it. Words are read as bytes where they can be, which keeps a tile in registers."""
+        """The data as the kernel loads it: words as bytes where possible, which keeps the tile in registers."""
         width, axes = self.data.dtype.itemsize, self.data.axes
         if self.format is None or (width > 1 and axes[self.packed_axis].stride != 1):
             return self.data
         as_bytes = [Axis(block, stride * width) for block, stride in axes]
         as_bytes[self.packed_axis] = Axis(self.num_quants // width, axes[self.packed_axis].stride)
         return Layout(torch.uint8, tuple(as_bytes), self.data.alignment)
+
+    @property
+    def label(self) -> str:
+        return self.format.name if self.format else dtype_name(self.data.dtype)
 
     @property
     def bits(self) -> int:
@@ -223,12 +231,13 @@ def _merge_batches(problem: Problem) -> Problem:
         for name, layout in layouts.items()
     }
     for outer in reversed(range(len(problem.batch))):
-        merged = {name: _merge(*row[outer : outer + 2], *sizes[outer : outer + 2]) for name, row in axes.items()}
+        pair = sizes[outer], sizes[outer + 1]
+        merged = {name: _merge(row[outer], row[outer + 1], *pair) for name, row in axes.items()}
         changes_rhs = any(axis != WHOLE for name, axis in merged.items() if name.startswith("rhs"))
         is_last = outer == len(sizes) - 2
-        if None in merged.values() or (is_last and changes_rhs) or sizes[outer] * sizes[outer + 1] > MAX_EXTENT:
+        if None in merged.values() or (is_last and changes_rhs) or math.prod(pair) > MAX_EXTENT:
             continue
-        sizes[outer : outer + 2] = [sizes[outer] * sizes[outer + 1]]
+        sizes[outer : outer + 2] = [math.prod(pair)]
         for name, row in axes.items():
             row[outer : outer + 2] = [merged[name] or WHOLE]
 
@@ -242,7 +251,7 @@ def _merge_batches(problem: Problem) -> Problem:
             rows = Axis(1, 0)
         return layouts[name]._replace(axes=(*batch, rows, layouts[name].axes[-1]))
 
-    sides = {
+    sides: dict[str, Any] = {
         name: problem.side(name)._replace(
             data=rebuilt(name), scale=rebuilt(f"{name}_scale"), zero=rebuilt(f"{name}_zero")
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..quant.scheme import Scheme
 from .config import BatchConfig, QuantizeConfig, Sizes
 from .hypercube import checked_count
-from .launch import Binder, Launch, index_dtype
+from .launch import Binder, Launch, offset_dtype
 from .problem import ALIGNMENT, MAX_EXTENT, Axis, Layout, dense_layout
 from .selection import cdiv, ceil_power_of_two
 
@@ -29,7 +29,7 @@ def quantize_launch(x: Tensor, scheme: Scheme, scale_dtype: torch.dtype, symmetr
     group = min(scheme.block[1] or k, k)
     groups, chunk = cdiv(k, group), min(ceil_power_of_two(group), _TILE)
     layout = dense_layout(x, shape)
-    binder = Binder((), index_dtype(layout.span(shape)))
+    binder = Binder((), offset_dtype(layout.span(shape)))
     views = (
         binder.view("x", layout, shape, "mn"),
         binder.view("codes", Layout.contiguous(torch.uint8, shape), shape, "mn"),

@@ -74,6 +74,12 @@ def check_tile(selection: Selection, forced: Strategy) -> None:
         raise InvalidConfigError(f"strategy: {option} is for tensor cores, not {algorithm.name}; use double_buffering")
     if forced.multi_row and forced.block:
         raise InvalidConfigError("strategy: multi_row steers the inferred block, and block is forced; give only one")
+    if algorithm.tile == "vecmat" and smallest_tile(selection.problem, "lhs")[0] > 1:
+        if smallest_tile(selection.problem, "rhs")[0] > 1 or selection.problem.activation == "swiglu":
+            raise LineSizeError(
+                f"strategy: {algorithm.name} takes one row or column at a time, and packing along the free axis "
+                "(or swiglu) ties them together on both sides; use double_unit"
+            )
     if algorithm.tile == "vecmat" and selection.operands[1].rows != 1:
         raise InvalidConfigError(
             f"strategy: {algorithm.name} needs a block of one row (with x_swap) or one column (without), not "
@@ -146,8 +152,8 @@ def check_global(selection: Selection, forced: Strategy) -> None:
         raise InvalidConfigError("strategy: this reader has no pointers to precompute; use loading_precompute=never")
     if selection.strict and (uneven := uneven_operand(selection)):
         raise InvalidConfigError(
-            f"strategy: reader_mode=strict, and the {uneven[1]} lines of {uneven[0]} in {_block(selection.block)} don't "
-            f"divide among {selection.threads} threads; use reader_mode=relaxed, fewer warps or a larger block"
+            f"strategy: reader_mode=strict, and the {uneven[1]} lines of {uneven[0]} in {_block(selection.block)} "
+            f"don't divide among {selection.threads} threads; use reader_mode=relaxed, fewer warps or a larger block"
         )
     if algorithm.reader != "pointers":
         _check_descriptors(selection)

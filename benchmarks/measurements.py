@@ -1,0 +1,171 @@
+"""The items of the GPU report, most important first. A rehearsal runs each at a tiny size, and records no time."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+
+import torch_layered_mm as lmm
+from benchmarks import decoder, peers
+from benchmarks.compiling import for_each_kernel, plan_of
+from torch_layered_mm.backends import lowering, places
+from torch_layered_mm.plan.call import Call
+from torch_layered_mm.plan.device import Device, named_device
+from torch_layered_mm.plan.launch import Launch
+from torch_layered_mm.tools import timer, tuner
+from torch_layered_mm.tools.cases import GROUPS, Case, expected, is_right, make_call
+
+Result = dict[str, Any]
+
+TUNED = [Case(m, n, k, scheme=scheme) for n, k in ((4096, 4096), (28672, 4096), (4096, 14336)) for m, scheme in (
+    (1, "int4-g128"), (16, "int4-g128"), (64, "int4-g128"), (256, "int4-g128"), (1, None), (16, None), (4096, None),
+)]  # fmt: skip
+PEER_TOLERANCE = 2**-5  # of the largest value: peers round more often than we do
+
+
+def _compile(launch: Launch, device: Device) -> None:
+    with contextlib.suppress(Exception):  # the case's own item meets the error again, and records it
+        lowering.compile_launch(launch, device)
+
+
+@dataclass
+class Bench:
+    rehearsal: bool
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.rehearsal else torch.device("cuda", torch.cuda.current_device())
+
+    def items(self) -> dict[str, Callable[[], Result]]:
+        def comparisons(slow: bool) -> dict[str, Callable[[], Result]]:
+            chosen = {}
+            for group, cases in GROUPS.items():
+                for case in self.sized(cases):
+                    names = [
+                        name for name, peer in peers.installed().items() if peer.takes(case) and peer.is_slow == slow
+                    ]
+                    if names or not slow:
+                        chosen[f"{group}: {case}" + " (tuning peers)" * slow] = functools.partial(
+                            self.compare, group, case, names
+                        )
+            return chosen
+
+        return {
+            "compile": self.compile,
+            "ceilings": self.ceilings,
+            "tests: kernels": functools.partial(self.tests, "tests/kernels"),
+            **comparisons(slow=False),
+            "tests: card": functools.partial(self.tests, "tests", "-m", "gpu"),
+            **{f"decoder: {tokens}": functools.partial(self.decode, tokens) for tokens in (1, 16)},
+            **{f"tuning: {case}": functools.partial(self.tune, case) for case in self.sized(TUNED)},
+            **comparisons(slow=True),
+        }
+
+    def sized(self, cases: Sequence[Case]) -> list[Case]:
+        if not self.rehearsal:
+            return list(cases)
+        tiny = (
+            replace(case, m=min(case.m, 32), n=min(case.n, 128), k=min(case.k, 512), batch=min(case.batch, 2))
+            for case in cases
+        )
+        return list(dict.fromkeys(tiny))
+
+    def seconds(self, function: Callable[..., Any], copies: Sequence[Sequence[Any]]) -> float | None:
+        if self.rehearsal:
+            function(*copies[0])
+            return None
+        return timer.median_seconds(function, copies)
+
+    def compile(self) -> Result:
+        device = named_device("h100") if self.rehearsal else places.place_of(self.device).device
+        cases = GROUPS["int4 decode"][:1] if self.rehearsal else [case for group in GROUPS.values() for case in group]
+        return {"kernels": len(for_each_kernel(_compile, (plan_of(case, device) for case in cases)))}
+
+    def ceilings(self) -> Result:
+        """A large copy, counting the bytes read and written, and cuBLAS on a large square."""
+        count, side = (1024, 32) if self.rehearsal else (2**28, 8192)
+        source = torch.randn(count, device=self.device)
+        copy = self.seconds(torch.Tensor.copy_, [(torch.empty_like(source), source)])
+        squares = [torch.randn(side, side, device=self.device).bfloat16() for _ in range(2)]
+        product = self.seconds(torch.mm, [(squares[0], squares[1].T)])
+        return {
+            "bytes_a_second": copy and 2 * source.nbytes / copy,
+            "flops_a_second": product and 2 * side**3 / product,
+        }
+
+    def tests(self, *selection: str) -> Result:
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection]
+        if self.rehearsal:
+            command.append("--collect-only")
+        elif importlib.util.find_spec("xdist"):
+            command += ["-n", str(min(len(os.sched_getaffinity(0)), 12))]
+        done = subprocess.run(command, capture_output=True, text=True)
+        lines = (done.stdout + done.stderr).strip().splitlines()
+        failed = {"error": "\n".join(lines[-60:])} if done.returncode else {}
+        return {"summary": lines[-1].partition(" in ")[0], **failed}
+
+    def compare(self, group: str, case: Case, names: list[str]) -> Result:
+        exact = make_call(case, self.device, exact=True)
+        want = expected(exact)
+        if not is_right(_ours(*exact), want, case.activation):
+            raise AssertionError("our result is wrong")
+        call = make_call(case, self.device)
+        copies = timer.rotated(call)
+        result: Result = {
+            "group": group, "case": str(case), "m": case.m, "n": case.n, "k": case.k, "flops": case.flops,
+            "bytes": sum(tensor.nbytes for tensor in (*call.tensors, want) if tensor is not None),
+            "strategy": lmm.explain(**call._asdict()).strategy,
+            "seconds": {"ours": self.seconds(_ours, copies)},
+            "peer_errors": {},
+        }  # fmt: skip
+        for name in names:
+            try:
+                result["seconds"][name] = self.peer(peers.PEERS[name], case, exact, want, copies)
+            except Exception as error:  # a peer that can't take a case doesn't cost us the others
+                result["peer_errors"][name] = f"{type(error).__name__}: {error}"[:500]
+        return result
+
+    def peer(
+        self, peer: peers.Peer, case: Case, exact: Call, want: Tensor, copies: Sequence[Sequence[Any]]
+    ) -> float | None:
+        if self.rehearsal and peer.rehearses_on != "cpu":
+            with FakeTensorMode():
+                if peer.rehearses_on and peer.prepare(make_call(case, "cpu"))().shape != want.shape:
+                    raise AssertionError("its result has the wrong shape")
+            return None
+        error = (peer.prepare(exact)().float() - want.float()).abs().max()
+        if not error <= PEER_TOLERANCE * want.float().abs().max():
+            raise AssertionError(f"its result is off by {float(error)}")
+        return self.seconds(lambda run: run(), [(peer.prepare(Call(*arguments)),) for arguments in copies])
+
+    def decode(self, tokens: int) -> Result:
+        shape, rates = decoder.TINY if self.rehearsal else decoder.Shape(), {}
+        for variant in decoder.VARIANTS:
+            model, x = decoder.build(variant, shape, tokens, self.device)
+            if not model(x).isfinite().all():
+                raise AssertionError(f"{variant} gives logits that are not finite")
+            step = self.seconds(model, [(x,)])
+            rates[variant] = step and tokens / step
+            del model
+        return {"sequences": tokens, "tokens_a_second": rates}
+
+    def tune(self, case: Case) -> Result:
+        """It stores nothing, so the other items keep measuring the untuned plans."""
+        budget = 0.2 if self.rehearsal else 20
+        tuned, _ = tuner.search(case, budget, self.device, lambda *arguments: self.seconds(*arguments) or 1.0)
+        return tuned._asdict() | ({"seconds": None, "untuned_seconds": None} if self.rehearsal else {})
+
+
+def _ours(*arguments: Any) -> Tensor:
+    call = Call(*arguments)
+    options = {name: getattr(call, name) for name in Call._fields[len(call.tensors) :]}
+    return torch.ops.layered.mm(*call.tensors, **options)

@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from torch_layered_mm.cli import doctor, main
+
+
+def test_explain(capsys):
+    assert main(["explain", "16x4096x4096", "--scheme", "INT4-g128", "--gpu", "A100", "--activation", "swiglu"]) == 0
+    text = capsys.readouterr().out
+    assert "a100: 108 multiprocessors" in text
+    assert "lhs 8, rhs 32, out 8" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["explain", "16x4096"], "expected MxNxK"),
+        (["explain", "16x64x63", "--scheme", "int4-g32"], "whole bytes"),
+        (["explain", "16x64x64", "--strategy", "tma", "--gpu", "a100"], "use double_buffering"),
+        (["tune"], "either shapes or --model"),
+        (["tune", "1x2x3", "--tokens", "4"], "--tokens"),
+        (["demo", "--prompt", "Hello"], "without --model"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_code_2(capsys, arguments, message):
+    assert main(arguments) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_doctor(capsys):
+    assert main(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert f"torch {torch.__version__.partition('+')[0]}" in text
+    assert f"0 of {len(doctor.CHECKS)} checks failed" in text
+
+
+def test_doctor_fails_on_wrong_results(capsys, monkeypatch):
+    monkeypatch.setattr(doctor, "CHECKS", doctor.CHECKS[:1])
+    monkeypatch.setattr(doctor, "mm", lambda mm=doctor.mm, **arguments: mm(**arguments) + 1)
+    assert main(["doctor"]) == 1
+    assert "FAILED: wrong values" in capsys.readouterr().out
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("arguments", [[], ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]], ids=["block", "model"])
+def test_demo(capsys, arguments):
+    assert main(["demo", *arguments]) == 0
+    assert capsys.readouterr().out.count(", ok") == (7 if arguments else 8)

@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+import torch_layered_mm as lmm
+from torch_layered_mm.backends import quantize_rows
+
+DTYPES = {"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
+
+@pytest.mark.parametrize(
+    ("level", "k", "dtype", "scale_dtype", "symmetric"),
+    [
+        ("channel", 2500, torch.bfloat16, torch.float32, False),
+        ("g128", 576, torch.float16, torch.float16, True),
+        ("g24", 100, torch.float32, torch.bfloat16, False),
+    ],
+)
+@pytest.mark.parametrize("value", DTYPES)
+def test_it_matches_pytorch_s_casts_and_the_cpu_path(device, value, level, k, dtype, scale_dtype, symmetric):
+    torch.manual_seed(0)
+    x = (torch.randn(2, 3, k) * torch.logspace(-7, 1, k)[torch.randperm(k)]).to(dtype)
+    x[0, 0], x[0, 1] = 0, -3
+    scheme = lmm.Scheme.parse(f"{value}-{level}")
+    codes, scale = (part.cpu() for part in quantize_rows(x.to(device), scheme, scale_dtype, symmetric))
+
+    quotient = x.float() / scale.float().repeat_interleave(scheme.block[1] or k, -1)[..., :k]
+    assert torch.equal(codes, (quotient.round() if value == "int8" else quotient).to(DTYPES[value]).view(torch.uint8))
+    assert torch.equal(scale, lmm.quantize(x, scheme, scale_dtype=scale_dtype, symmetric_range=symmetric).scale)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_nan_and_inf_spoil_their_own_row_only(device, bad):
+    x = torch.ones(3, 64)
+    x[1, 40] = bad
+    rows = lmm.quantize(x.to(device), "e4m3-channel", check=False)
+    finite = (rows @ torch.ones(64, 8, device=device)).isfinite().cpu()
+    assert finite.all(1).tolist() == finite.any(1).tolist() == [True, False, True]

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+import torch_layered_mm as lmm
+from tests.kernels.fuzz import run_case
+from tests.kernels.operands import check_product, dense, quantized, require_descriptors
+
+
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_a_seeded_slice(device, first):
+    assert sum(run_case(seed, device) for seed in range(first, first + 10)) >= 5
+
+
+def test_unpacked_values_in_a_short_k(device):
+    check_product(device, dense(7, 16), quantized(48, 16, scheme="int4-channel"))
+
+
+def test_float64_beside_a_quantized_operand(device):
+    check_product(device, dense(20, 64, dtype=torch.float64), quantized(24, 64, scheme="e4m3-g16"))
+
+
+def test_device_descriptors_with_a_batch(device):
+    require_descriptors(device)
+    check_product(device, dense(3, 20, 64), dense(3, 24, 64), strategy="specialized")
+
+
+def test_specialized_refuses_what_must_be_converted():
+    arguments = dense(32, 64, dtype=torch.int8).arguments("lhs") | quantized(32, 64, scheme="int4-g32").arguments("rhs")
+    with pytest.raises(lmm.InvalidConfigError, match="unpacked or converted"):
+        lmm.explain(**arguments, strategy="specialized", gpu="h100")

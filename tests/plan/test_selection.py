@@ -1,0 +1,112 @@
+"""Each option has an effect: on the compiled code, on the grid or on what is inferred."""
+
+import re
+
+import pytest
+import torch
+
+from tests.plan.planning import meta, plan, problem_of
+from torch_layered_mm.backends.lowering import compile_launch
+from torch_layered_mm.plan import planner
+from torch_layered_mm.plan.call import Call
+from torch_layered_mm.plan.device import named_device
+from torch_layered_mm.plan.strategy import Strategy
+from torch_layered_mm.tools.cases import Case
+
+CASE = Case(1000, 1024, 512, scheme="int4-g128")
+BASE = {"block": "32x64x64", "warps": 2, "stages": 2, "split_k": 1}
+
+
+def planned(case=CASE, algorithm="auto", gpu="h100", **options):
+    given = {name: value for name, value in (BASE | options).items() if value is not None}
+    return plan(case, f"{algorithm}:" + ",".join(f"{name}={value}" for name, value in given.items()), gpu)
+
+
+def compiled(*arguments, **options):
+    chosen = planned(*arguments, **options)
+    return compile_launch(chosen.launches[0], chosen.selection.device)
+
+
+def code(kernel):
+    """The PTX's instructions with their operands, without the names and line numbers that differ anyway."""
+    return re.findall(r"^\s+(?:@\S+ )?[a-z][^;]*;", kernel.asm["ptx"].replace(kernel.name, ""), re.MULTILINE)
+
+
+def instructions(kernel):
+    return re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)\s", kernel.asm["ptx"], re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"block": "32x32x64"}, {"warps": 1}, {"stages": 1}, {"split_k": 2}, {"partition_buffering": "double"},
+     {"loading_precompute": "always"}, {"order": "row"}, {"order": "swizzle_col"}, {"swizzle": 3}, {"partition": 2},
+     {"cube_count": "sm"}, {"x_swap": "false"}, {"x_scaling": "operand"}],
+    ids=str,
+)  # fmt: skip
+def test_options_that_change_the_code(option):
+    assert code(compiled(**option)) != code(compiled())
+
+
+@pytest.mark.parametrize(
+    ("options", "grid"),
+    [
+        ({}, (512, 1, 1)),
+        ({"split_k": 4}, (2048, 1, 1)),
+        ({"partition": 3}, (171, 1, 1)),
+        ({"cube_count": "sm"}, (132, 1, 1)),
+        ({"cube_count": "spread"}, (8, 8, 8)),
+        ({"cube_count": "from_problem", "split_k": 2}, (16, 32, 2)),
+    ],
+)
+def test_options_that_change_the_grid(options, grid):
+    assert planned(**options).launches[0].grid == grid
+
+
+@pytest.mark.parametrize(
+    ("setting", "rows"), [("never", 32), ("always2", 64), ("always4", 128), ("adaptive8", 64), ("adaptive16", 32)]
+)
+def test_multi_row_steers_the_block(setting, rows):
+    assert planned(Case(1000, 1024, 512), block=None, multi_row=setting).selection.block[0] == rows
+
+
+def test_a_strict_reader_infers_a_block_whose_loads_divide_evenly():
+    case = Case(8, 16, 4096)
+    assert planned(case, block=None, warps=8).selection.block == (8, 16, 64)
+    assert planned(case, block=None, warps=8, reader_mode="strict").selection.block == (8, 16, 256)
+
+
+def test_load_specialization_adds_warps():
+    free = dict.fromkeys(BASE)
+    assert compiled(Case(512, 512, 512), **free, load_specialization="true").metadata.num_warps == 12
+
+
+@pytest.mark.parametrize(
+    ("dtype", "algorithm", "precision", "instruction"),
+    [
+        (torch.float32, "auto", "ieee", None),
+        (torch.float32, "auto", "tf32", "tf32.tf32"),
+        (torch.float32, "auto", "flex32", "f16.f16"),
+        (torch.float64, "auto", None, "f64.f64"),
+        (torch.int8, "auto", None, "s8.s8"),
+        (torch.float8_e4m3fn, "auto", None, "f16.f16"),
+        (torch.bfloat16, "double_unit", None, None),
+    ],
+)
+def test_the_matrix_instruction_on_an_a100(dtype, algorithm, precision, instruction):
+    kernel = compiled(Case(64, 64, 64, dtype), algorithm, "a100", block="16x16x32", precision=precision)
+    used = [opcode for opcode in instructions(kernel) if opcode.startswith("mma")]
+    assert used and all(instruction in opcode for opcode in used) if instruction else not used
+
+
+def test_hopper_s_fp8_sums_are_promoted_at_bounded_intervals():
+    kernel = compiled(Case(64, 64, 4096, torch.float8_e4m3fn), block="64x16x256", warps=4)
+    assert "maxNumImpreciseAcc = 128" in kernel.asm["ttgir"]
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+@pytest.mark.parametrize("m", [8, 128])
+def test_a_weight_that_is_contiguous_along_n_is_pipelined_too(gpu, m):
+    problem, device = problem_of(Call(meta(m, 1024), meta(1024, 1024))), named_device(gpu)
+    used = instructions(compile_launch(planner.plan(problem, Strategy("double_buffering"), device).launches[0], device))
+    assert "cp.async.cg.shared.global" in used
+    assert not any(opcode.startswith("ld.global") for opcode in used)

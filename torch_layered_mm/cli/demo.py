@@ -1,0 +1,133 @@
+import argparse
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..backends import backend
+from ..errors import InvalidInputError, UnavailableError
+from ..nn import Linear, quantize_model
+from ..tensor import QuantizedTensor, quantize
+from ..tools import explain
+from .common import kernel_host, load_model
+
+SUMMARY = "Run a transformer block, or a real model, on the operator, and compare with float64."
+
+SCHEME = "int4-g128"
+
+
+class Block(nn.Module):
+    def __init__(self, width: int = 512, heads: int = 8) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(F.rms_norm(x, x.shape[-1:])).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(F.rms_norm(x, x.shape[-1:]))))
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a Hugging Face model or folder, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--prompt", help="for the model")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.prompt is not None and not options.model:
+        raise InvalidInputError("--prompt is given without --model; expected both")
+    torch.manual_seed(0)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with torch.no_grad():
+        if options.model:
+            matches = _model(options.model, options.prompt or "What is a matrix?", device)
+        else:
+            matches = _block(device)
+    return 0 if all(matches) else 1
+
+
+def _block(device: torch.device) -> list[bool]:
+    original, x = Block().to(device), torch.randn(2, 16, 512, device=device)
+    print(f"A transformer block in float32 on {device}. Errors are against float64, with the same weights.")
+    matches = []
+    for scheme in (None, SCHEME):
+        block = copy.deepcopy(original)
+        report = quantize_model(block, scheme, progress=False)
+        want = _plain(block).double()(x.double())
+        print(f"\n{scheme or 'dense'}: {_memory(report)}")
+        for mode, model in (("eager", block), ("compiled", torch.compile(block, fullgraph=True))):
+            matches.append(_compare(mode, model(x), want, 1e-5))
+    return matches + _kernels("its first layer", original.qkv.weight)
+
+
+def _model(name: str, prompt: str, device: torch.device) -> list[bool]:
+    original = _plain(load_model(name, torch.float32)).to(device)
+    import transformers  # loading has shown that it is there
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if tokenizer.chat_template:
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
+        )  # type: ignore[assignment]
+    inputs = tokenizer(prompt, return_tensors="pt").to(device)
+    matches = []
+    for scheme in (None, "int8-channel", SCHEME):
+        model = copy.deepcopy(original)
+        report = quantize_model(model, scheme)
+        layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+        on_operator = sum(isinstance(layer, Linear) for layer in layers)
+        print(f"\n{scheme or 'dense'}: {on_operator} of {len(layers)} linear layers on the operator, {_memory(report)}")
+        reference = "the original model" if scheme is None else "the model with dequantized weights"
+        want = (original if scheme is None else _plain(model))(**inputs).logits
+        matches.append(_compare(f"logits against {reference}", model(**inputs).logits, want, 1e-4))
+        tokens = model.generate(**inputs, max_new_tokens=24, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+        print(f"  {tokenizer.decode(tokens[0, inputs['input_ids'].shape[1] :], skip_special_tokens=True)!r}")
+    title, layer = next((title, module) for title, module in original.named_modules() if isinstance(module, nn.Linear))
+    return matches + _kernels(title, layer.weight)
+
+
+def _kernels(title: str, weight: Tensor) -> list[bool]:
+    try:
+        host = kernel_host()
+    except UnavailableError as error:
+        print(f"\nThe kernels can't run here: {error}")
+        return []
+    print(f"\nThe Triton kernels on {host.device.name}, for {title} in bfloat16, against float64:")
+    dense = weight.detach().to(host.torch_device, torch.bfloat16)
+    packed, matches = quantize(dense, SCHEME), []
+    for name, operand, values in (("dense", dense, dense), (SCHEME, packed, packed.to(torch.float64).dequantize())):  # type: ignore[attr-defined]
+        for m in (1, 64):
+            x = torch.randn(m, dense.shape[1], device=host.torch_device).bfloat16()
+            with backend(host.backend):
+                got = torch.ops.layered.mm(x, operand.T)
+            matches.append(_compare(f"{name}, M = {m}", got, x.double() @ values.double().T, 2**-7))
+    print(f"\nThe plan for {SCHEME} at M = 1:\n{explain(x[:1], packed.T)}")
+    return matches
+
+
+def _plain(model: Any) -> Any:
+    """A copy on PyTorch's own linear layers, with dense weights of the same values."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.__class__ = nn.Linear  # type: ignore[assignment]
+            if isinstance(module.weight, QuantizedTensor):
+                module.weight = nn.Parameter(module.weight.dequantize())
+    return model
+
+
+def _memory(report: Any) -> str:
+    saved = 1 - report.bytes_after / report.bytes_before
+    return f"{report.bytes_after / 2**20:.1f} MiB" + (f", {saved:.0%} saved" if saved > 0 else "")
+
+
+def _compare(title: str, got: Tensor, want: Tensor, allowed: float) -> bool:
+    error = float((got - want).abs().max() / want.abs().max())
+    print(
+        f"  {title}: largest error {error:.1e} of the largest value, {'ok' if error <= allowed else 'WRONG'}",
+        flush=True,
+    )
+    return error <= allowed

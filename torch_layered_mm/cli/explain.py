@@ -1,0 +1,22 @@
+import argparse
+
+from ..plan.device import GPUS
+from ..tools import explain
+from ..tools.cases import make_call
+from .common import add_case_options, case_of
+
+SUMMARY = "Show the plan for a linear layer's product, and its reasons. No GPU is needed."
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shape", help="MxNxK or BxMxNxK, such as 16x4096x4096")
+    add_case_options(parser)
+    parser.add_argument("--strategy", help="a strategy to force, whole or in part")
+    parser.add_argument("--gpu", type=str.lower, choices=GPUS, help="by default the one at hand, else h100")
+    parser.add_argument("--compile", action="store_true", help="add registers, spills and shared memory")
+
+
+def run(options: argparse.Namespace) -> int:
+    call = make_call(case_of(options.shape, options), "meta")._replace(strategy=options.strategy)
+    print(explain(**call._asdict(), gpu=options.gpu, compile=options.compile))
+    return 0
