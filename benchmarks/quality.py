@@ -29,9 +29,8 @@ WINDOW = 512
 # "+search" turns the scale search on, and "*scheme" quantizes the activations too.
 OURS = (
     "int8-channel", "int8-channel*int8-channel", "e4m3-channel", "e4m3-channel*e4m3-channel", "mxfp8",
-    "int4-g128", "int4-g128+search", "uint4-g128", "uint4-g128+search", "int4-g64", "int4-g64+search", "uint4-g64",
-    "uint4-g64+search", "int4-g32", "uint4-g32", "uint4-g32+search", "nf4-g64", "nf4-g64+search", "mxfp4", "nvfp4",
-    "nvfp4+search", "uint2-g32+search",
+    "int4-g128", "int4-g128+search", "uint4-g128", "uint4-g128+search", "int4-g64", "uint4-g64", "int4-g32",
+    "uint4-g32", "nf4-g64", "nf4-g64+search", "mxfp4", "nvfp4", "nvfp4+search", "uint2-g32",
 )  # fmt: skip
 
 
@@ -126,7 +125,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help="such as int4-g32+search or torchao:mxfp4; by default all")
     parser.add_argument("--text", type=Path, help="a UTF-8 file")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens, spread evenly over the text")
-    parser.add_argument("--json", type=Path, help="where to write the results")
+    parser.add_argument("--json", type=Path, help="where to write the results; rows there from the same setup are kept")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -153,6 +152,10 @@ def main() -> None:
         "versions": {name: importlib.metadata.version(name) for name in ("torch", "transformers", *peers)},
         "rows": rows,
     }
+    if args.json and args.json.exists():
+        earlier = json.loads(args.json.read_text())
+        if {**earlier, "rows": rows} == results:
+            rows.update(earlier["rows"])
     print("dense", rows["dense"], flush=True)
     for row in args.rows or [*OURS, *(row for row in PEERS if row.partition(":")[0] in peers)]:
         model, size = quantized(dense, row)

@@ -128,6 +128,14 @@ def test_batch_invariance(scheme, activation):
     assert torch.equal(rows(x.T.contiguous().T.unflatten(0, (7, 10))).flatten(0, 1), whole)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+def test_an_activation_is_batch_invariant_too(activation):
+    torch.manual_seed(0)
+    x, weight = torch.randn(64, 8), torch.randn(8, 7)  # one row is too short for ATen's vector code
+    rows = [run(row, weight, activation=activation, strategy="auto:batch_invariant") for row in (x, *x)]
+    assert torch.equal(rows[0], torch.stack(rows[1:]))
+
+
 @pytest.mark.parametrize("case", ["rhs", "lhs", "backward", "batched", "bfloat16"])
 def test_only_a_slab_of_the_weight_is_ever_dense(case):
     parts, x = random_parts("int4-g128", (4096, 4096)), torch.randn(2, 4096)

@@ -62,6 +62,13 @@ def test_a_row_is_a_quantized_vector():
     assert torch.equal(values_of(q.T[:, 2]), values_of(q)[2])
 
 
+def test_a_cut_may_not_split_a_word():
+    q = lmm.quantize(torch.randn(4, 32), "int4-channel", store=torch.int32)
+    assert torch.equal(values_of(q[:, 8:]), values_of(q)[:, 8:])
+    with pytest.raises(lmm.InvalidInputError, match="splits a word of 8 values"):
+        q[:, 4:]
+
+
 def test_a_slice_is_a_view():
     q, other = (lmm.quantize(torch.randn(8, 32), "uint4-g16") for _ in range(2))
     expected = torch.cat([values_of(q)[:4], values_of(other)[4:]])

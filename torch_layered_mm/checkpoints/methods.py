@@ -178,8 +178,8 @@ def _compressed_group(owner: Settings, weights: Settings) -> Layout:
     if format == "nvfp4-pack-quantized":
         for key, value in (("num_bits", 4), ("group_size", 16), ("symmetric", True)):
             weights.choice(key, value, default=value)
-        convert = functools.partial(formats.from_nvfp4, divides=True)
-        return Layout(convert, ("weight_packed", "weight_scale", "weight_global_scale"))
+        from_nvfp4 = functools.partial(formats.from_nvfp4, divides=True)
+        return Layout(from_nvfp4, ("weight_packed", "weight_scale", "weight_global_scale"))
 
     strategy = weights.choice("strategy", "tensor", "channel", "group", "block")
     if strategy == "block":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .dequantize import decode_scale
-from .formats import E8M0
+from .formats import E8M0, FLOATS
 from .packing import pack
 from .rounding import code_range, round_codes, round_scale_up, round_values
 from .scheme import Scheme
@@ -15,8 +15,8 @@ from .windows import Runs, Window, reduce_to, slab_size, windows
 
 # What the search multiplies each block's range by. Integers gain from clipping outliers, the more the fewer their
 # bits; unevenly spaced formats may also gain from a wider range, which moves their values under the data.
-_SEARCH_RANGES = {8: (0.96, 1.0), 4: (0.75, 1.0), 2: (0.35, 1.0)}
-_SEARCH_RANGE_UNEVEN = (0.8, 1.5)
+_SEARCH_RANGES = {8: (0.98, 1.01), 4: (0.85, 1.05), 2: (0.4, 1.0)}
+_SEARCH_RANGE_UNEVEN = (0.85, 1.5)
 _SEARCH_STEPS = 16
 
 
@@ -74,6 +74,24 @@ def encode(x: Tensor, recipe: Recipe) -> Encoded:
     return result
 
 
+class _Candidate(NamedTuple):
+    """A way to fit a block's range to the codes."""
+
+    factor: float = 1.0  # multiplies the range
+    overhang: float = 0.0  # how far it may reach past the last codes, in code units
+    mirrored: bool = False  # a negative scale, which turns the format's longer side to the positive values
+
+
+class _Fit(NamedTuple):
+    scale: Tensor
+    zero: Tensor | None
+    errors: Tensor
+
+    def where(self, better: Tensor, new: "_Fit") -> "_Fit":
+        zero = None if self.zero is None or new.zero is None else torch.where(better, new.zero, self.zero)
+        return _Fit(torch.where(better, new.scale, self.scale), zero, torch.where(better, new.errors, self.errors))
+
+
 class _Encoder:
     def __init__(self, x: Tensor, recipe: Recipe) -> None:
         self.x, self.recipe, self.format = x, recipe, recipe.scheme.format
@@ -82,7 +100,7 @@ class _Encoder:
         self.low, self.high = self._ranges()
         self.global_scale: Tensor | None = None
         if recipe.has_global_scale:
-            wanted = self._wanted(1.0, 0.0)
+            wanted = self._wanted(_Candidate())
             largest = wanted.amax() if wanted.numel() else wanted.new_ones(())
             self.global_scale = round_scale_up(largest / torch.finfo(recipe.scale_dtype).max, torch.float32)
 
@@ -102,30 +120,41 @@ class _Encoder:
             highs.copy_(torch.maximum(highs, reduce_to(highs.shape, values, torch.amax)))
         return low, high
 
-    def _wanted(self, factor: float, overhang: float) -> Tensor:
-        """The scale at which `factor` times each block's range ends `overhang` code units past the last codes."""
-
+    def _wanted(self, candidate: _Candidate) -> Tensor:
         def divide(tensor: Tensor, by: float) -> Tensor:  # a GPU would multiply by a plain number's reciprocal
-            return tensor / tensor.new_full((), by / factor)
+            return tensor / tensor.new_full((), by / candidate.factor)
 
         if self.format.has_zero:  # zero stays in the range, since the zero point is a code; halves can't overflow
-            return divide(self.high.clamp(min=0) / 2 - self.low.clamp(max=0) / 2, self.top / 2)
-        return torch.maximum(divide(self.high, self.top + overhang), divide(self.low, self.bottom - overhang))
+            below, above = -self.low.clamp(max=0), self.high.clamp(min=0)
+            wanted = divide(above / 2 + below / 2, self.top / 2)
+            if not candidate.overhang:
+                return wanted
+            zero = (below / wanted).nan_to_num_().round_()
+            return torch.maximum(below / (zero + candidate.overhang), above / (self.top - zero + candidate.overhang))
+        low, high = (-self.high, -self.low) if candidate.mirrored else (self.low, self.high)
+        return torch.maximum(divide(high, self.top + candidate.overhang), divide(low, self.bottom - candidate.overhang))
 
-    def _candidates(self) -> Iterator[tuple[float, float]]:
-        yield 1.0, 0.0
-        format, recipe = self.format, self.recipe
-        if format.kind == "signed" and format.bits < 8 and not recipe.symmetric_range:
-            yield 1.0, 0.5  # the finest step that leaves every error within half a step
-        if format.name == "e2m1":  # the next scale down; for E8M0, the one that the MX specification picks
-            yield 1.0, 1.999 if recipe.scale_dtype in E8M0 else 0.75
-        if recipe.search:
-            even = format.kind in ("signed", "unsigned")
-            first, last = _SEARCH_RANGES[format.bits] if even else _SEARCH_RANGE_UNEVEN
-            yield from ((first + (last - first) * step / _SEARCH_STEPS, 0.0) for step in range(_SEARCH_STEPS))
+    def _plain_candidates(self) -> Iterator[_Candidate]:
+        yield _Candidate()
+        if self.bottom < -self.top and self.format.bits < 8:
+            yield _Candidate(overhang=0.5)  # the finest step that leaves every error within half a step
+        if self.format.has_zero and self.format.bits < 8:
+            yield _Candidate(overhang=0.45)  # the same, but clear of a tie when the zero point is rounded
+        if self.format.name == "e2m1":  # the next scale down; for E8M0, the one that the MX specification picks
+            yield _Candidate(overhang=1.999 if self.recipe.scale_dtype in E8M0 else 0.75)
 
-    def _scales(self, factor: float, overhang: float) -> tuple[Tensor, Tensor | None]:
-        wanted = self._wanted(factor, overhang)
+    def _searched_candidates(self) -> Iterator[_Candidate]:
+        even = self.format.kind in ("signed", "unsigned")
+        first, last = _SEARCH_RANGES[self.format.bits] if even else _SEARCH_RANGE_UNEVEN
+        lopsided = self.bottom < -self.top or self.format.name == "nf4"
+        for step in range(_SEARCH_STEPS):
+            factor = first + (last - first) * step / (_SEARCH_STEPS - 1)
+            yield _Candidate(factor)
+            if lopsided and self.recipe.scale_dtype in FLOATS:
+                yield _Candidate(factor, mirrored=True)
+
+    def _scales(self, candidate: _Candidate) -> tuple[Tensor, Tensor | None]:
+        wanted = self._wanted(candidate)
         if self.global_scale is not None:
             wanted = wanted / self.global_scale
         elif self.recipe.scale_dtype not in E8M0:  # every format has the codes 1 and -1, so a constant is exact
@@ -133,42 +162,49 @@ class _Encoder:
             wanted = torch.where((self.low == self.high) & fits, self.high.abs(), wanted)
         scale = round_scale_up(wanted, self.recipe.scale_dtype)
         if not self.format.has_zero:
-            return scale, None
-        return scale, (self.low * -factor / self._step(scale)).round_().clamp_(0, self.top).to(torch.uint8)
+            return -scale if candidate.mirrored else scale, None
+        return scale, (self.low * -candidate.factor / self._step(scale)).round_().clamp_(0, self.top).to(torch.uint8)
 
     def _step(self, scale: Tensor) -> Tensor:
         step = decode_scale(scale, self.dtype)
         return step if self.global_scale is None else step * self.global_scale
 
     def best_scales(self) -> tuple[Tensor, Tensor | None]:
-        """For each block, the candidate with the least squared error, and the first of equals."""
-        first, *others = self._candidates()
-        scale, zero = self._scales(*first)
-        if not others:
+        """Each block's best candidate, and the first of equals."""
+        first, *others = self._plain_candidates()
+        scale, zero = self._scales(first)
+        if not others and not self.recipe.search:
             return scale, zero
         unit = self._step(scale)
-        least = self._error(scale, zero, unit)
-        for candidate in others:
-            new_scale, new_zero = self._scales(*candidate)
-            error = self._error(new_scale, new_zero, unit)
-            better = error < least
-            least, scale = torch.where(better, error, least), torch.where(better, new_scale, scale)
-            zero = None if zero is None or new_zero is None else torch.where(better, new_zero, zero)
-        return scale, zero
+        best = _Fit(scale, zero, self._errors(scale, zero, unit))
 
-    def _error(self, scale: Tensor, zero: Tensor | None, unit: Tensor) -> Tensor:
-        """Each block's squared error, in a unit of the block's own size so that the squares stay in range."""
+        def fit(candidate: _Candidate) -> _Fit:
+            scale, zero = self._scales(candidate)
+            return _Fit(scale, zero, self._errors(scale, zero, unit))
+
+        for new in map(fit, others):
+            best = best.where(new.errors[0] < best.errors[0], new)
+        # The least squared error clips the largest weights, on which a model depends the most. So the search lowers
+        # the fourth powers, and only keeps the squares from rising.
+        limit = best.errors[0]
+        for new in map(fit, self._searched_candidates() if self.recipe.search else ()):
+            best = best.where((new.errors[1] < best.errors[1]) & (new.errors[0] <= limit), new)
+        return best.scale, best.zero
+
+    def _errors(self, scale: Tensor, zero: Tensor | None, unit: Tensor) -> Tensor:
+        """Each block's sum of squared errors and, for the search, of their squares. `unit` keeps them in range."""
         step = self._step(scale)
-        error = torch.zeros_like(step)
+        errors = step.new_zeros((1 + self.recipe.search, *step.shape))
         for _, runs, values in self._slabs():
             scaled = values / runs.select(step)
             zeros = None if zero is None else runs.select(zero).to(self.dtype)
-            squares = (
-                round_values(scaled.clone(), zeros, self.format, self.recipe.symmetric_range).sub_(scaled).square_()
-            )
-            target = runs.select(error)
-            target += reduce_to(target.shape, squares, torch.sum)
-        return error * (step / unit).square()
+            powers = round_values(scaled.clone(), zeros, self.format, self.recipe.symmetric_range).sub_(scaled)
+            for target in map(runs.select, errors):
+                target += reduce_to(target.shape, powers.square_(), torch.sum)
+        ratio = step / unit
+        for target in errors:
+            target *= ratio.square_()
+        return errors
 
     def codes(self, scale: Tensor, zero: Tensor | None) -> Tensor:
         step = self._step(scale)

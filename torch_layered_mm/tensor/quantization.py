@@ -50,7 +50,7 @@ def quantize(
         scale_dtype: by default the preset's, else x's. uint8 means E8M0; e4m3 scales come with a global scale.
         symmetric_range: leaves out the most negative code of a signed integer.
         check: refuses NaN and inf, for which it waits for the device.
-        search: tries more scales for each block and keeps the one with the least squared error.
+        search: tries more scales for each block, negative ones too, and keeps one with a smaller error.
     """
     if isinstance(x, QuantizedTensor):
         raise refusal("x is quantized already")
