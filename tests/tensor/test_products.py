@@ -152,3 +152,12 @@ def test_compiling_does_not_drop_a_scale_gradient_in_silence():
 def test_linear_with_a_quantized_input(left, right):
     x, w, bias = make(left, (2, 32, 32)), make(right), torch.randn(32)
     assert_close(F.linear(x, w, bias), values_of(x) @ values_of(w).T + bias)
+
+
+def test_the_compilers_cache_tells_schemes_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x = torch.randn(3, 32)
+    for scheme in ("int4-g16", "nf4-g16"):  # their parts have the same shapes and dtypes
+        torch.compiler.reset()
+        w = make(scheme)
+        assert_close(torch.compile(lambda x, w: F.linear(x, w), fullgraph=True)(x, w), x.double() @ values_of(w).T)

@@ -15,6 +15,7 @@ from ..plan.call import Operand
 from ..plan.checks import logical_shape
 from ..quant.formats import FLOATS
 from ..quant.scheme import Scheme
+from ..version import __version__
 from .parts import TENSORS, Parts, refusal
 
 FORMAT_VERSION = 1  # of the pickled state
@@ -130,6 +131,13 @@ class QuantizedTensor(Tensor):
         if shape is None:
             shape = Parts._make([*inner, Scheme.parse(scheme), k_dim]).shape
         return QuantizedTensor(*inner, scheme, k_dim, dtype, tuple(shape))
+
+    def _stable_hash_for_caching(self) -> str:
+        """What the compiler's disk cache knows of this tensor. The version is there because unwrapping is traced."""
+        names, context = self.__tensor_flatten__()
+        tensors = [self, *(getattr(self, name) for name in names)]
+        layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, x.requires_grad) for x in tensors]
+        return repr((__version__, names, context, layouts))
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_along_k", "_along_free")}
