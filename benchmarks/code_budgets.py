@@ -22,6 +22,7 @@ INT4_INSTRUCTIONS = 3.5  # on every NVIDIA card, with either 16-bit float
 RESIDENT_WARPS = 12
 BYTES_IN_FLIGHT = 32 * 1024
 SECTOR = 32
+WGMMA_FROM_REGISTERS = r"wgmma\.mma_async[^;]*\},\s*\{"  # a second list of registers, after the accumulator's
 
 
 class Code(NamedTuple):
@@ -36,7 +37,7 @@ class Code(NamedTuple):
 def inspect(launch: Launch, device: Device) -> Code:
     kernel = lowering.compile_launch(launch, device)
     loop = machine_code.main_loop(kernel) if device.sm and launch.entry == "matmul" else Counter()
-    from_registers = bool(device.sm and re.search(r"wgmma\.mma_async[^;]*\},\s*\{", kernel.asm["ptx"]))
+    from_registers = bool(device.sm and re.search(WGMMA_FROM_REGISTERS, kernel.asm["ptx"]))
     return Code(machine_code.resources(kernel), loop, from_registers)
 
 

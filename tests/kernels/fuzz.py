@@ -7,12 +7,14 @@ python -m tests.kernels.fuzz 0 500 --ptxrun    # compiled for a GPU that each ca
 import argparse
 import contextlib
 import random
+import re
 import traceback
 from collections import Counter
 
 import torch
 
 import torch_layered_mm as lmm
+from benchmarks.code_budgets import WGMMA_FROM_REGISTERS
 from tests.kernels.operands import ACTIVATIONS, check_product, column_major, dense, integers, quantized
 from torch_layered_mm.plan.strategy import ALGORITHMS
 
@@ -52,11 +54,11 @@ OPTIONS = {
 }
 
 
-def relaid(rng, tensor):
+def relaid(rng, tensor, is_tidy=False):
     """The same values, padded, offset, stepped or transposed in memory that is full of NaNs elsewhere."""
     if rng.random() < 0.3:
         tensor = column_major(tensor) if tensor.is_contiguous() else tensor.contiguous()
-    if rng.random() < 0.7:
+    if is_tidy or rng.random() < 0.7:
         return tensor
     step, offset, padding = rng.choice([1, 1, 1, 2]), rng.choice([0, 1, 2, 4, 16]), rng.choice([0, 1, 4, 16])
     is_turned = not tensor.is_contiguous()
@@ -88,10 +90,10 @@ def draw_scheme(rng, rank):
     return options, (quants, 1) if is_mn else (1, quants)
 
 
-def draw_strategy(rng):
-    if rng.random() < 0.3:
+def draw_strategy(rng, algorithm):
+    if algorithm is None and rng.random() < 0.3:
         return None
-    algorithm = rng.choice([*ALGORITHMS, "auto", "auto", "double_buffering"])
+    algorithm = algorithm or rng.choice([*ALGORITHMS, "auto", "auto", "double_buffering"])
     options = {name: rng.choice(OPTIONS[name]) for name in rng.sample(list(OPTIONS), rng.choice([0, 1, 1, 2, 3]))}
     if rng.random() < 0.3:
         rows = 1 if "vecmat" in algorithm else rng.choice([4, 8, 16, 32, 64, 128])
@@ -99,17 +101,23 @@ def draw_strategy(rng):
     return algorithm + ":" * bool(options) + ",".join(f"{name}={value}" for name, value in options.items())
 
 
-def draw(seed):
+def draw(seed, algorithm=None):
     """Two operands and the options of one call."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     batch = rng.choice([(), (), (), (), (1,), (2,), (3,), (2, 2), (2, 1, 3)])
-    strategy = draw_strategy(rng)
+    strategy = draw_strategy(rng, algorithm)
     # Tiles without tensor cores are small, and so slow to simulate.
     is_slow = len(batch) > 1 or any(word in (strategy or "") for word in ("unit", "naive", "vecmat", "block=4", "x2x"))
     sizes = [1, 1, 2, 7, 8, 16, 17, 32] + [33, 48, 64, 80, 100, 144] * (not is_slow)
     m, n = (0 if rng.random() < 0.01 else rng.choice(sizes) for _ in range(2))
     k = rng.choice([0, 1, 3, 16, 34, 64, 96, 100, 128, 160] + [256, 320, 576] * (not is_slow))
+
+    # Most calls would be refused by the algorithms with descriptors, so those mostly get what they can take.
+    is_tidy = (strategy or "").startswith(("tma", "specialized")) and rng.random() < 0.8
+    if is_tidy:
+        m, n, k = (size + -size % 16 for size in (m + rng.choice([0, 130]), n, k or 1))
+        batch = rng.choice([(), (), (), (2,)])
 
     batches = [
         [size if rng.random() < 0.7 else 1 for size in batch[rng.choice([0, 0, len(batch)]) :]] for _ in range(2)
@@ -120,7 +128,7 @@ def draw(seed):
         for kind, own in zip(kinds, batches, strict=True)
     ]
     activation = rng.choice([None, None, None, *ACTIVATIONS])
-    dtype = rng.choice(FLOATS * 2 + FLOAT8S + INTEGERS)
+    dtype = rng.choice([*FLOATS[:4], FLOAT8S[0], torch.int8] if is_tidy else FLOATS * 2 + FLOAT8S + INTEGERS)
     is_integer = kinds == "dd" and dtype in INTEGERS and rng.random() < 0.7
     if is_integer:
         activation = rng.choice([None, "relu"])
@@ -139,7 +147,7 @@ def draw(seed):
                 data = operand.data.narrow(axis, 0, min(1, operand.data.shape[axis])).expand_as(operand.data)
                 operands.append(operand._replace(values=data.double(), data=data))
                 continue
-        operands.append(operand.map(lambda part: relaid(rng, part)))
+        operands.append(operand.map(lambda part: relaid(rng, part, is_tidy)))
 
     options = {"activation": activation, "strategy": strategy}
     if is_integer:
@@ -159,9 +167,9 @@ def draw(seed):
     return *operands, options
 
 
-def run_case(seed, device):
+def run_case(seed, device, algorithm=None):
     """Returns whether the call ran. Only a forced strategy may be refused."""
-    lhs, rhs, options = draw(seed)
+    lhs, rhs, options = draw(seed, algorithm)
     try:
         check_product(device, lhs, rhs, **options)
     except (lmm.InvalidConfigError, lmm.LineSizeError, lmm.UnavailableError):
@@ -171,9 +179,12 @@ def run_case(seed, device):
     return True
 
 
-def summary(seed):
-    lhs, rhs, options = draw(seed)
-    arguments = lhs.arguments("lhs") | rhs.arguments("rhs") | options
+def arguments_of(lhs, rhs, options):
+    return lhs.arguments("lhs") | rhs.arguments("rhs") | options
+
+
+def summary(seed, algorithm):
+    arguments = arguments_of(*draw(seed, algorithm))
     return {
         name: (tuple(value.shape), value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
         for name, value in arguments.items()
@@ -186,6 +197,7 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("stop", type=int)
     parser.add_argument("--ptxrun", action="store_true")
+    parser.add_argument("--algorithm", choices=ALGORITHMS, help="draw only this one")
     arguments = parser.parse_args()
     outcomes = Counter()
     for seed in range(arguments.first, arguments.stop):
@@ -198,12 +210,16 @@ def main():
         elif torch.cuda.is_available():
             backend, device = "auto", "cuda"
         try:
-            with gpu, lmm.backend(backend):
-                outcomes["ran" if run_case(seed, torch.device(device)) else "refused"] += 1
+            with gpu as simulator, lmm.backend(backend):
+                outcomes["ran" if run_case(seed, torch.device(device), arguments.algorithm) else "refused"] += 1
+                if simulator and any(re.search(WGMMA_FROM_REGISTERS, launch.ptx) for launch in simulator.launches):
+                    assert "may give wrong results" in str(
+                        lmm.explain(**arguments_of(*draw(seed, arguments.algorithm)))
+                    )
         except Exception:
             outcomes["FAILED"] += 1
             print(
-                f"seed {seed} {name * arguments.ptxrun}: {summary(seed)}\n{traceback.format_exc(limit=-1)[-600:]}",
+                f"seed {seed} {name * arguments.ptxrun}: {summary(seed, arguments.algorithm)}\n{traceback.format_exc(limit=-1)[-600:]}",
                 flush=True,
             )
     print(dict(outcomes))

@@ -54,8 +54,11 @@ def operands(case):
     is_described = case["algorithm"] in ("tma", "specialized")  # rows and K must then be multiples of 16 bytes
     m = 64 if is_described else 2 if "vecmat" in case["algorithm"] and case["sides"] == "rhs" else 16
     n, k = (64, 192) if is_described else (16, 144)
+    batches = {"lhs": 1 if case["algorithm"] == "specialized" else 3, "rhs": 3}  # a gate in plan/gates.py
     return [
-        quantized(3, rows, k, **scheme) if case["sides"] in (side, "both") else dense(rows, k, dtype=case["dtype"])
+        quantized(batches[side], rows, k, **scheme)
+        if case["sides"] in (side, "both")
+        else dense(rows, k, dtype=case["dtype"])
         for side, rows in (("lhs", m), ("rhs", n))
     ]
 

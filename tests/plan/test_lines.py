@@ -44,6 +44,12 @@ def test_a_packed_line_is_multiplied_by_num_quants(value, store, size, view_size
             lmm.explain(*operands, gpu="h100", strategy=f"simple_unit:block=8x8x{view_size // 2}")
 
 
+def test_the_line_size_is_blamed_before_the_tile():
+    packed = lmm.quantize(torch.ones(64, 256).half(), "int4-g128")
+    with pytest.raises(lmm.LineSizeError, match="use block=16x64x32"):
+        lmm.explain(torch.ones(16, 256).half(), packed.T, gpu="h100", strategy="double_buffering:block=16x64x16")
+
+
 def test_packing_along_the_free_axis_limits_that_side_of_the_block():
     weight = {"rhs": meta(128, 32, dtype=torch.uint8), "rhs_scale": meta(), "rhs_scheme": "int4-tensor-mn"}
     with pytest.raises(lmm.LineSizeError, match="use block=16x32x64"):

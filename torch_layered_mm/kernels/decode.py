@@ -6,7 +6,8 @@ import triton.language as tl
 
 @triton.jit
 def decode(words: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
-    if DECODE.ptx is not None:
+    # The PTX takes four bytes at a time, and a tile of scales may have fewer.
+    if DECODE.ptx is not None and words.shape[0] * words.shape[1] * words.dtype.primitive_bitwidth >= 32:
         return _decode_by_ptx(_split(words, words.dtype.primitive_bitwidth, 8).to(tl.uint8), DECODE)
     else:
         codes = _split(words, words.dtype.primitive_bitwidth, DECODE.bits).to(tl.int32)

@@ -125,7 +125,12 @@ def _locate(source: Source, k: tl.tensor, READER: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _load_by_descriptor(source: Source, k: tl.tensor, READER: tl.constexpr) -> tl.tensor:
-    outer, inner = _in_words(source.first_row, k, READER)
+    row = source.first_row
+    if READER.kind == "device_tma":
+        # Hopper's specializer shifts this value for the second consumer wherever it is used, so the epilogue, which
+        # shifts its rows by itself, must not share it.
+        row = tl.maximum(row, 0)
+    outer, inner = _in_words(row, k, READER)
     if READER.batched:
         tile = source.data.base.load([source.data.batch, outer, inner])
         return tl.reshape(tile, tile.shape[1], tile.shape[2])

@@ -46,6 +46,18 @@ SPECIALIZED_SWIGLU = Gate(
     "seen on Triton 3.6",
     lambda device: device.sm == 90 and device.triton < (3, 8),
 )
+SPECIALIZED_BATCHES = Gate(
+    "warp specialization with a batched left operand",
+    "the compiler shares out the wrong axis of its descriptor",
+    "seen on Triton 3.6 and 3.8",
+    lambda device: device.sm == 90,
+)
+SPECIALIZED_TRANSPOSES = Gate(
+    "warp specialization with 8- or 32-bit operands that are not contiguous along K",
+    "the compiler crashes on the transposition",
+    "seen on Triton 3.6 and 3.8",
+    lambda device: device.sm >= 90,
+)
 SHALLOW_UNPACKED_DOT = Gate(
     "a K step under 32 for unpacked values",
     "Triton gives each of four threads eight values, and so counts a shorter step twice",
@@ -67,5 +79,5 @@ DOT_SCALED = Gate(
 
 GATES = (
     WGMMA_FROM_REGISTERS, CHAINED_DOTS, SPECIALIZED_HOST_DESCRIPTORS, SPECIALIZED_WARPS, SPECIALIZED_SWIGLU,
-    SHALLOW_UNPACKED_DOT, FLOAT64_FROM_NARROW, DOT_SCALED,
+    SPECIALIZED_BATCHES, SPECIALIZED_TRANSPOSES, SHALLOW_UNPACKED_DOT, FLOAT64_FROM_NARROW, DOT_SCALED,
 )  # fmt: skip

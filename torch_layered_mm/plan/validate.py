@@ -16,13 +16,13 @@ from .strategy import Strategy
 MAX_OUTPUTS_PER_THREAD = 256
 MAX_VALUES_PER_THREAD = 512
 MAX_UNIT_PRODUCTS_PER_THREAD = 1024
-MAX_FMAS_PER_THREAD = 4096
+MAX_FMAS_PER_THREAD = 8192
 MAX_DESCRIPTOR_BOX = 256
 
 
 def validate(selection: Selection, forced: Strategy) -> None:
-    check_tile(selection, forced)
     check_stage(selection, forced)
+    check_tile(selection, forced)
     check_global(selection, forced)
     check_batch(selection, forced)
 
@@ -111,6 +111,7 @@ def check_stage(selection: Selection, forced: Strategy) -> None:
         rows, depth = smallest_tile(problem, name)
         block[index], block[2] = max(block[index], rows), max(block[2], depth)
         if tuple(block) != selection.block:
+            block[2] = max(block[2], _instruction_depth(selection))
             size, quants = problem_line(problem, name).size, problem.side(name).num_quants
             raise LineSizeError(
                 f"strategy: {_block(selection.block)} cuts a line of {name}, whose view line size is {size * quants} "
@@ -196,13 +197,9 @@ def _descriptor_fault(selection: Selection, operand: Tiled) -> str | None:
         return "neither of its last two axes is contiguous"
     if len(shape) > 3 and any(axis != WHOLE for axis in layout.axes[:-2]):
         return "its batch dimensions don't merge into one"
-    outer = [
-        (axis, size)
-        for index, (axis, size) in enumerate(zip(layout.axes, shape, strict=True), -len(shape))
-        if index != inner
-    ]
-    if any(axis.block and size > axis.block and axis.stride == 0 for axis, size in outer):
-        return "it has a stride of 0"
+    outer = [(layout.axes[axis], shape[axis]) for axis in range(-len(shape), 0) if axis != inner]
+    if any(0 < axis.block < size and axis.stride < shape[inner] // layout.axes[inner].block for axis, size in outer):
+        return "its rows overlap in memory"
     if math.gcd(layout.alignment, *(axis.stride * width for axis, _ in outer)) % ALIGNMENT:
         return f"its address and strides are not all multiples of {ALIGNMENT} bytes"
     if (operand.rows if inner == -2 else selection.depth) // layout.axes[inner].block * width < ALIGNMENT:
@@ -230,6 +227,11 @@ def _check_specialized(selection: Selection) -> None:
             f"strategy: specialized shares 128 or 256 rows among its consumers, and {_block(selection.block)} doesn't "
             f"suit; use {_block((128, 128, selection.depth))}"
         )
+    if any(axis != WHOLE for axis in left.side.data.axes[:-2]) and gates.SPECIALIZED_BATCHES.applies(device):
+        raise UnavailableError(f"strategy: {gates.SPECIALIZED_BATCHES}; use tma")
+    along_k = all(problem_line(selection.problem, name).axis == -1 for name in ("lhs", "rhs"))
+    if not along_k and left.register.itemsize != 2 and gates.SPECIALIZED_TRANSPOSES.applies(device):
+        raise UnavailableError(f"strategy: {gates.SPECIALIZED_TRANSPOSES}; use tma")
     if selection.problem.activation == "swiglu" and gates.SPECIALIZED_SWIGLU.applies(device):
         raise UnavailableError(f"strategy: {gates.SPECIALIZED_SWIGLU}; use tma")
 
