@@ -218,10 +218,8 @@ def main():
                     )
         except Exception:
             outcomes["FAILED"] += 1
-            print(
-                f"seed {seed} {name * arguments.ptxrun}: {summary(seed, arguments.algorithm)}\n{traceback.format_exc(limit=-1)[-600:]}",
-                flush=True,
-            )
+            print(f"seed {seed} {name * arguments.ptxrun}: {summary(seed, arguments.algorithm)}")
+            print(traceback.format_exc(limit=-1)[-600:], flush=True)
     print(dict(outcomes))
     raise SystemExit(outcomes["FAILED"] > 0)
 
