@@ -76,7 +76,7 @@ def pack(codes, bits, axis, store):
 
 
 def quantized(*shape, scheme, scale_dtype=None, zero_dtype=torch.uint8, store=torch.uint8, small=False):
-    """Scales are powers of two, so products are exact. `small` keeps 8-bit values small enough to multiply together."""
+    """Scales are ± powers of 2, so products are exact. `small` keeps 8-bit values small enough to multiply together."""
     parsed = lmm.Scheme.parse(scheme)
     name, bits = parsed.value, int(parsed.value[-1]) if "int" in parsed.value else 8 if parsed.value in FLOAT8 else 4
     blocks = [
@@ -109,10 +109,11 @@ def quantized(*shape, scheme, scale_dtype=None, zero_dtype=torch.uint8, store=to
 
     exponents = torch.randint(-1, 2, groups)
     scale_dtype = scale_dtype or PRESET_SCALES.get(parsed.preset, torch.bfloat16)
-    scale = (exponents + 127).to(torch.uint8) if scale_dtype == torch.uint8 else (2.0**exponents).to(scale_dtype)
+    factors = 2.0 ** exponents.double() * (1 if scale_dtype == torch.uint8 else torch.randint(0, 2, groups) * 2 - 1)
+    scale = (exponents + 127 if scale_dtype == torch.uint8 else factors).to(scale_dtype)
     data = pack(codes, bits, -2 if parsed.mn else -1, store)
     data = column_major(data) if parsed.mn else data.contiguous()
-    return Operand(values * per_value(2.0 ** exponents.double()), data, column_major(scale), zero, scheme)
+    return Operand(values * per_value(factors), data, column_major(scale), zero, scheme)
 
 
 def check_product(device, lhs, rhs, **options):

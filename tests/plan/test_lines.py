@@ -11,6 +11,7 @@ from tests.plan.planning import meta
         (lambda x: x[:, :64], 8),
         (lambda x: x[:, 1:65], 1),
         (lambda x: x[:, 4:68], 4),
+        (lambda x: x[:, 4:68].as_subclass(type("Image", (torch.Tensor,), {})), 4),
         (lambda x: x[:, :62], 2),
         (lambda x: x[:, ::2], 1),
         (lambda x: x.view(-1)[: 16 * 66].view(16, 66)[:, :64], 2),

@@ -196,7 +196,7 @@ def test_an_option_without_meaning_here_is_refused(option):
 def test_planning_and_the_cpu_path_need_no_triton():
     script = """
 import sys
-sys.modules["triton"] = None
+sys.modules["triton"] = sys.modules["tqdm"] = None
 import pytest, torch, torch_layered_mm as lmm
 x = torch.ones(4, 128)
 assert (x @ lmm.quantize(x, "int4-g128").T).tolist() == [[128] * 4] * 4

@@ -42,3 +42,9 @@ def test_sizes_past_the_limits_are_refused(m, n, message):
 def test_offsets_are_64_bit_only_when_they_must_be(stride, index):
     lhs = torch.empty_strided((3, 32), (stride, 1), dtype=torch.bfloat16, device="meta")
     assert f"{index} offsets" in str(lmm.explain(lhs, meta(32, 8), gpu="h100"))
+
+
+def test_partial_sums_past_2_to_the_31_need_64_bit_offsets():
+    operands = meta(16384, 512), meta(512, 32768)
+    assert "int32 offsets" in str(lmm.explain(*operands, gpu="h100"))
+    assert "int64 offsets" in str(lmm.explain(*operands, gpu="h100", strategy="auto:split_k=8"))

@@ -1,3 +1,4 @@
+import numpy
 import pytest
 import torch
 
@@ -28,3 +29,12 @@ def test_signed_codes_round_trip_along_any_axis(bits, store, dim, shape):
     words = pack(codes, bits, dim, store)
     assert words.nbytes * 8 == codes.numel() * bits
     assert torch.equal(unpack(words, bits, dim, signed=True), codes)
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+def test_every_byte_against_numpy(bits):
+    torch_testing = pytest.importorskip("torch_testing", reason="the GPU report runs on machines without it")
+    words = torch.arange(256).to(torch.uint8)
+    fields = numpy.unpackbits(words.numpy(), bitorder="little").reshape(-1, bits)
+    torch_testing.assert_equal(unpack(words, bits), torch.tensor(numpy.packbits(fields, -1, bitorder="little")[:, 0]))
+    torch_testing.assert_within(unpack(words, bits, signed=True), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)

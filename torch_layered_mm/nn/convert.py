@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from ..errors import InvalidInputError
+from ..progress import with_bar
 from ..quant.scheme import Scheme
 from ..quant.windows import slab_size, windows
 from ..tensor import QuantizedTensor, quantize
@@ -54,13 +54,12 @@ def quantize_model(
     pending = [weight for weight in weights if weight.scheme is not None]
     changes_format = any(not w.reason or any(map(is_conv1d, w.layers.values())) for w in weights)
     make_savable = saving_hook(model) if changes_format else lambda: None
-    hidden = not progress if progress is not None else False if "ipykernel" in sys.modules else None
 
     # Everything that can fail comes first, and leaves the model alone.
     staged: dict[int, Callable[[], Tensor]] = {}
     errors: dict[int, float | None] = {}
     with Staging(budget=max((weight.tensor.nbytes for weight in pending), default=0)) as staging:
-        for weight in tqdm(pending, desc="Quantizing", unit="layer", disable=hidden if pending else True):
+        for weight in with_bar(pending, "Quantizing", "layer", progress):
             quantized = quantize_layer(weight.names[0], weight.rows, weight.scheme, search=search)
             staged[id(weight)], errors[id(weight)] = staging.hold(quantized), _relative_error(quantized, weight.rows)
             del quantized

@@ -41,7 +41,7 @@ ONE_STEP = 64
 TMA_ROWS = 64  # up to here a call is too short to repay building two descriptors on the host
 
 
-def ranking(problem: Problem, device: Device, dtypes: Dtypes, m: int) -> list[Algorithm]:
+def ranking(problem: Problem, device: Device, dtypes: Dtypes, m: int, invariant: bool) -> list[Algorithm]:
     """The algorithms, best first. `m` is the M to plan for, and `dtypes` are those of a tensor-core tile."""
     matrix = problem.rhs if m == 1 else problem.lhs
     as_stored = stored_as(problem.lhs, dtypes.lhs) and stored_as(problem.rhs, dtypes.rhs)
@@ -54,5 +54,7 @@ def ranking(problem: Problem, device: Device, dtypes: Dtypes, m: int) -> list[Al
     is_narrow = dtypes.on_codes or dtypes.lhs in HALVES
     if device.has_async_dot and as_stored and is_narrow and min(m, problem.n) > TMA_ROWS and not is_short:
         best += ["tma"]
+    if invariant:  # only a dot sums in an order that no layout changes
+        best = []
     best += ["simple"] * is_short + ["double_buffering", "simple", "double_unit", "simple_unit"]
     return [ALGORITHMS[name] for name in dict.fromkeys([*best, *ALGORITHMS])]

@@ -50,9 +50,9 @@ class Device:
         """Whether `tl.dot` takes this dtype here."""
         if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
             return self.sm >= 89 or self.backend == "interpreter"  # gfx942's fp8 has another bias
-        if dtype in (torch.bfloat16, torch.int8):
-            return self.sm >= 80 or self.backend != "cuda"
-        return dtype in (torch.float16, torch.float32, torch.float64)
+        if dtype in (torch.float16, torch.bfloat16, torch.int8):
+            return self.sm >= 80 or self.backend != "cuda"  # Triton no longer uses older tensor cores
+        return dtype in (torch.float32, torch.float64)
 
 
 GPUS = {

@@ -49,7 +49,7 @@ def adjust_dtypes(problem: Problem, device: Device, tile: str, precision: str | 
         register = torch.float32  # wide integers beside a quantized operand
     else:
         register = torch.float16 if len(dense) == 2 else torch.bfloat16  # fp8 is exact in fp16, and converts faster
-    if register == torch.bfloat16 and not device.multiplies(register):
+    if register in HALVES and not device.multiplies(register):
         register = torch.float32
     return Dtypes(register, register, total, total)
 

@@ -127,7 +127,7 @@ def _group_depth(problem: Problem, dtypes: Dtypes, depth: int) -> int:
     for side in (problem.lhs, problem.rhs):
         if side.scale and side.format and (inside := math.gcd(depth, side.group)) >= MIN_BYTE_DEPTH:
             is_wide = side.scale.dtype.itemsize > 1 and side.scale.dtype != dtypes.lhs
-            if dtypes.on_codes or side.format.name == "nf4" or (is_wide and inside >= 64):
+            if dtypes.on_codes or side.format.is_inexact or (is_wide and inside >= 64):
                 depth = inside
     return depth
 
@@ -288,10 +288,10 @@ def _fit_shared_memory(selection: Selection, forced: Strategy) -> Selection:
 
 def _scaling(selection: Selection) -> str:
     """Scaling each step's product is exact and cheap, but needs a second accumulator."""
-    is_nf4 = any(operand.side.format and operand.side.format.name == "nf4" for operand in selection.operands)
+    is_inexact = any(operand.side.format and operand.side.format.is_inexact for operand in selection.operands)
     outputs_per_thread = selection.block[0] * selection.block[1] // selection.threads
     is_roomy = outputs_per_thread <= 32 and not selection.is_async
-    return "product" if selection.dtypes.on_codes or is_nf4 or is_roomy else "operand"
+    return "product" if selection.dtypes.on_codes or is_inexact or is_roomy else "operand"
 
 
 def _split_k(m: int, selection: Selection) -> int:

@@ -48,7 +48,7 @@ def plan(problem: Problem, forced: Strategy, device: Device, allow_tf32: bool = 
     precision = _precision(problem, forced, device, "dot", allow_tf32)
     dense = _unpack(problem, forced, device, ALGORITHMS["double_buffering"], precision)[0]
     dtypes = heuristic.tile_dtypes(dense, device, "dot", precision, forced)
-    algorithms = ranking(dense, device, dtypes, heuristic.planning_m(problem, forced))
+    algorithms = ranking(dense, device, dtypes, heuristic.planning_m(problem, forced), bool(forced.batch_invariant))
     refusals: dict[str, LayeredError] = {}
     for algorithm in algorithms:
         try:

@@ -187,7 +187,7 @@ def _layout(tensor: Tensor, shape: tuple[int, ...], blocks: tuple[int, ...] | No
         is_whole = (size == 1 and not is_one_row) or (size > 1 and stride == 0)
         axes.append(WHOLE if is_whole else Axis(block, stride if size > 1 else 0))
     # Meta and fake tensors have no address, and are taken as aligned.
-    has_address = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    has_address = tensor.untyped_storage().device.type != "meta"
     return Layout(tensor.dtype, tuple(axes), math.gcd(tensor.data_ptr() if has_address else 0, ALIGNMENT))
 
 

@@ -18,8 +18,8 @@ def stage_config(side: Side, register: torch.dtype, scaling: str | None, device:
     if format is None or stored_as(side, register) or side.virtual:
         return StageConfig(register, scaling=scaling, scale_decode=_scale_decode(side, wide, device))
 
-    # nf4's values are not exact in 16 bits, so a product with the scale would round a second time.
-    has_ptx = ptx.decoder(format, register, device) and not (format.name == "nf4" and scaling == "operand")
+    # Where 16 bits round a value, a product with the scale would round it a second time.
+    has_ptx = ptx.decoder(format, register, device) and not (format.is_inexact and scaling == "operand")
     is_narrow = bool(has_ptx) and _rounds_once(side, register, scaling)
     folds_zero = is_narrow and side.zero is not None and side.zero.dtype == torch.uint8
     return StageConfig(

@@ -1,5 +1,6 @@
 """The table of value formats: what the bits of one code mean."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +19,11 @@ class Format:
     @property
     def has_zero(self) -> bool:
         return self.kind == "unsigned"
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether a 16-bit float must round some of its values, as it must nf4's."""
+        return any(math.frexp(value)[0] * 2**8 % 1 for value in self.table)
 
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

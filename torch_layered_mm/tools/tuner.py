@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from tqdm.auto import tqdm
 
 from ..backends import dispatch, places, tuning_table
 from ..backends.planning import allows_tf32
@@ -15,6 +14,7 @@ from ..plan import planner, rivals
 from ..plan.checks import check
 from ..plan.problem import describe
 from ..plan.strategy import Strategy
+from ..progress import with_bar
 from ..quant.scheme import Scheme
 from . import timer
 from .cases import Case, expected, is_right, make_call
@@ -38,7 +38,7 @@ def tune(
     dtype: torch.dtype | None = None,
     scheme: Scheme | str | None = None,
     seconds: float = 300,
-    progress: bool = True,
+    progress: bool | None = None,
 ) -> list[Tuned]:
     """Tunes a model's linear layers at each number of `tokens`, or (M, N, K) shapes of a `dtype` and weight `scheme`.
 
@@ -66,7 +66,7 @@ def tune(
 def tune_cases(
     cases: list[Case],
     seconds: float,
-    progress: bool,
+    progress: bool | None,
     device: torch.device | None = None,
     measure: Callable[..., float] = timer.median_seconds,
 ) -> list[Tuned]:
@@ -74,7 +74,7 @@ def tune_cases(
         raise InvalidInputError(f"seconds is {seconds!r}; expected a positive number")
     device = device or current_gpu()
     deadline, results = time.monotonic() + seconds, []
-    for done, case in enumerate(tqdm(cases, desc="tuning", unit="shape", disable=not progress)):
+    for done, case in enumerate(with_bar(cases, "Tuning", "shape", progress)):
         left = deadline - time.monotonic()
         if left <= 0:
             warnings.warn(f"the {seconds} s ran out with {len(cases) - done} shapes untuned", stacklevel=3)

@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 
 import torch
-from tqdm.auto import tqdm
 
 from ..errors import InvalidInputError
 from ..nn import Linear
+from ..progress import with_bar
 from ..tensor import QuantizedTensor
 from .cases import Case
 
 TOKENS = (1, 8, 16, 32, 64, 128, 256)  # one from each class of M up to 320
 
 
-def warmup(model: torch.nn.Module, tokens: Iterable[int] = TOKENS, *, progress: bool = True) -> None:
+def warmup(model: torch.nn.Module, tokens: Iterable[int] = TOKENS, *, progress: bool | None = None) -> None:
     """Runs each distinct `Linear` of the model once for each number of tokens, on zeros, so that its kernels compile.
 
     The default covers every M up to 320. Add the sizes of larger prompts.
@@ -22,7 +22,7 @@ def warmup(model: torch.nn.Module, tokens: Iterable[int] = TOKENS, *, progress: 
     layers = {(_case(layer, 1), layer.weight.device, layer.strategy): layer for layer in _layers(model)}
     runs = [(layer, count) for layer in layers.values() for count in counts]
     with torch.no_grad():
-        for layer, count in tqdm(runs, desc="compiling", unit="call", disable=not progress):
+        for layer, count in with_bar(runs, "Compiling", "call", progress):
             weight = layer.weight
             layer.forward(torch.zeros(count, layer.in_features, dtype=weight.dtype, device=weight.device))
 
