@@ -35,21 +35,18 @@ def test_a_repeated_call_plans_once_and_the_cache_is_bounded(preparations, monke
 def test_the_key_holds_the_card_the_precision_and_the_alignment(request):
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(lambda before=matmul.fp32_precision: setattr(matmul, "fp32_precision", before))
-    x = torch.ones(65, 64)
+    x, shifted = torch.ones(64, 64), torch.ones(64 * 64 + 1)[1:].view(64, 64)
 
-    def kernel(gpu, lhs=x[:64]):
-        with standing_in(gpu) as launches:
-            lmm.mm(lhs, x[:64], strategy="simple:block=16x16x16,split_k=1")
-        return launches[0][0].hash
+    def kernel(launches, lhs, precision="ieee"):
+        matmul.fp32_precision = precision
+        lmm.mm(lhs, x, strategy="simple:block=16x16x16,split_k=1")
+        return launches[-1][0].hash
 
-    kernels = [kernel("h100"), kernel("a100"), kernel("a100", x.view(-1)[1:-63].view(64, 64))]
     with standing_in("a100") as launches:
-        for precision in ("ieee", "tf32", "ieee"):
-            matmul.fp32_precision = precision
-            lmm.mm(x[:64], x[:64], strategy="simple:block=16x16x16,split_k=1")
-    ieee, tf32, ieee_again = (metadata.hash for metadata, _ in launches)
-    assert ieee == ieee_again == kernels[1]
-    assert len({*kernels, tf32}) == 4
+        kernels = [kernel(launches, x), kernel(launches, shifted), kernel(launches, x, "tf32")]
+        assert kernel(launches, x) == kernels[0]
+    with standing_in("h100") as launches:
+        assert len({*kernels, kernel(launches, x)}) == 4
 
 
 def test_an_empty_output_launches_nothing():

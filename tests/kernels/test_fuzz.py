@@ -20,6 +20,12 @@ def test_a_tile_with_one_e4m3_scale(device):
     check_product(device, dense(16, 64), rhs, strategy="auto:block=16x32x32")
 
 
+def test_a_strict_reader_keeps_steps_of_codes_inside_their_group(device):
+    operands = [quantized(16, 256, scheme="int8-g32", small=True) for _ in range(2)]
+    with pytest.raises(lmm.InvalidConfigError, match="reader_mode=relaxed"):
+        check_product(device, *operands, strategy="double_buffering:reader_mode=strict,warps=4")
+
+
 def test_float64_beside_a_quantized_operand(device):
     check_product(device, dense(20, 64, dtype=torch.float64), quantized(24, 64, scheme="e4m3-g16"))
 

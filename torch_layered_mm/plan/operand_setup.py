@@ -6,12 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from .config import (
-    OperandConfig,
-    ReaderConfig,
-    StageConfig,
-    ViewConfig,
-)
+from .config import OperandConfig, ReaderConfig, StageConfig, ViewConfig
 from .launch import Binder, Descriptor, Pointer
 from .lines import line
 from .problem import ALIGNMENT, WHOLE, Layout, Side

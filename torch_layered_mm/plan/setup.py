@@ -6,15 +6,7 @@ import torch
 
 from ..quant.formats import FLOAT8S
 from . import hypercube
-from .config import (
-    BatchConfig,
-    EpilogueConfig,
-    GlobalConfig,
-    MatmulConfig,
-    ReduceConfig,
-    Sizes,
-    TileConfig,
-)
+from .config import BatchConfig, EpilogueConfig, GlobalConfig, MatmulConfig, ReduceConfig, Sizes, TileConfig
 from .device import REGISTERS
 from .dtypes import HALVES
 from .launch import Binder, Launch, Pointer, offset_dtype
@@ -93,7 +85,8 @@ def _epilogue(problem: Problem, binder: Binder) -> EpilogueConfig:
             if name in views and views[name].col.is_contiguous:
                 binder.divides("n", 2 * binder.pointers[name].alignment // layouts[name].dtype.itemsize)
     function = problem.writer.function if problem.writer else None
-    return EpilogueConfig(problem.epilogue_dtype, problem.activation, *map(views.get, TERMS), views["out"], function)  # type: ignore[arg-type,call-arg]
+    alpha, bias, residual = map(views.get, TERMS)
+    return EpilogueConfig(problem.epilogue_dtype, problem.activation, alpha, bias, residual, views["out"], function)
 
 
 def _bind_partials(problem: Problem, binder: Binder) -> Pointer:

@@ -5,12 +5,7 @@ import math
 import torch
 
 from . import hypercube
-from .config import (
-    BatchConfig,
-    OperandConfig,
-    Sizes,
-    UnpackConfig,
-)
+from .config import BatchConfig, OperandConfig, Sizes, UnpackConfig
 from .device import Device
 from .launch import Binder, Launch, offset_dtype
 from .lines import line, smallest_tile
