@@ -35,3 +35,10 @@ def test_nan_and_inf_spoil_their_own_row_only(device, bad):
     rows = lmm.quantize(x.to(device), "e4m3-channel", check=False)
     finite = (rows @ torch.ones(64, 8, device=device)).isfinite().cpu()
     assert finite.all(1).tolist() == finite.any(1).tolist() == [True, False, True]
+
+
+def test_the_range_is_symmetric_only_when_asked(device):
+    x = torch.tensor([[-1.0, 0.5] * 16], device=device)
+    for symmetric, lowest in ((False, -128), (True, -127)):
+        codes = lmm.quantize(x, "int8-channel", symmetric_range=symmetric, check=False).codes
+        assert codes.view(torch.int8).min() == lowest

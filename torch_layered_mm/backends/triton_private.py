@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import _allocation
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, mangle_type
 
 # The interpreter patches Triton's language for the whole process, so it must not overlap with a compilation.
 LOCK = threading.RLock()
@@ -95,6 +95,7 @@ def interpret(function: JITFunction, grid: tuple[int, int, int], arguments: tupl
 
     builder = interpreter.interpreter_builder
     with LOCK, np.errstate(all="ignore"):
+        mangle_type(0)  # its first call imports Gluon, which would keep copies of the patched functions
         patches = interpreter._patch_lang(_sees_the_language)
         try:
             patches.set_attr(

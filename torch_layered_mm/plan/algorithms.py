@@ -25,7 +25,7 @@ ALGORITHMS = {
     algorithm.name: algorithm
     for algorithm in (
         Algorithm("tma", "dot", "host_tma", _ANY, "large products whose data goes to the tensor cores as stored"),
-        Algorithm("specialized", "dot", "device_tma", _MANY, "rivalling tma where the tuner finds it faster"),
+        Algorithm("specialized", "dot", "device_tma", _MANY, "large products where the tuner finds it faster than tma"),
         Algorithm("double_buffering", "dot", "pointers", _MANY, "products of several K steps"),
         Algorithm("simple", "dot", "pointers", _ONE, "products of one K step, with nothing to overlap"),
         Algorithm("double_vecmat", "vecmat", "pointers", _MANY, "a vector and a dense matrix"),
