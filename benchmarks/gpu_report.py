@@ -33,13 +33,20 @@ FORMAT_VERSION = 1
 ITEM_SECONDS = 240
 
 
+def measured_commit() -> str:
+    """The last commit that changed what is measured. Results and docs don't count, or no part could follow another."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", *arguments, "--", "torch_layered_mm", "benchmarks/*.py"]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        return git("log", "-1", "--format=%h") + "-dirty" * bool(git("status", "--porcelain"))
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
 def environment(rehearsal: bool, commit: str | None) -> dict[str, Any]:
-    if commit is None:
-        with contextlib.suppress(OSError):
-            described = subprocess.run(
-                ["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True
-            )
-            commit = described.stdout.strip()
     return {
         "format": FORMAT_VERSION,
         "card": "rehearsal" if rehearsal else torch.cuda.get_device_name(),
@@ -47,7 +54,7 @@ def environment(rehearsal: bool, commit: str | None) -> dict[str, Any]:
         "triton": importlib.import_module("triton").__version__,
         "cuda": torch.version.cuda,
         "package": lmm.__version__,
-        "commit": commit or "unknown",
+        "commit": commit or measured_commit(),
     }
 
 

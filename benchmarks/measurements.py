@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-import importlib.util
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,38 +47,35 @@ class Bench:
         return torch.device("cpu") if self.rehearsal else torch.device("cuda", torch.cuda.current_device())
 
     def items(self) -> dict[str, Callable[[], Result]]:
+        usable = {name: peer for name, peer in peers.installed().items() if peer.rehearses_on or not self.rehearsal}
+
         def comparisons(slow: bool) -> dict[str, Callable[[], Result]]:
-            chosen = {}
-            for group, cases in GROUPS.items():
-                for case in self.sized(cases):
-                    names = [
-                        name for name, peer in peers.installed().items() if peer.takes(case) and peer.is_slow == slow
-                    ]
-                    if names or not slow:
-                        chosen[f"{group}: {case}" + " (tuning peers)" * slow] = functools.partial(
-                            self.compare, group, case, names
-                        )
+            chosen: dict[str, Callable[[], Result]] = {}
+            for group, case in ((group, case) for group, cases in GROUPS.items() for case in cases):
+                names = [name for name, peer in usable.items() if peer.takes(case) and peer.is_slow == slow]
+                if names or not slow:
+                    title = f"{group}: {self.sized(case)}" + " (peers that tune)" * slow
+                    chosen.setdefault(title, functools.partial(self.compare, group, self.sized(case), names))
             return chosen
 
+        # Only these files, since others import packages that a bare machine lacks.
+        tests = sorted((Path(__file__).parent.parent / "tests").rglob("test_*.py"))
+        card_tests = [str(path) for path in tests if "mark.gpu" in path.read_text(encoding="utf-8")]
         return {
             "compile": self.compile,
             "ceilings": self.ceilings,
             "tests: kernels": functools.partial(self.tests, "tests/kernels"),
             **comparisons(slow=False),
-            "tests: card": functools.partial(self.tests, "tests", "-m", "gpu"),
+            "tests: card": functools.partial(self.tests, "-m", "gpu", *card_tests),
             **{f"decoder: {tokens}": functools.partial(self.decode, tokens) for tokens in (1, 16)},
-            **{f"tuning: {case}": functools.partial(self.tune, case) for case in self.sized(TUNED)},
+            **{f"tuning: {case}": functools.partial(self.tune, case) for case in map(self.sized, TUNED)},
             **comparisons(slow=True),
         }
 
-    def sized(self, cases: Sequence[Case]) -> list[Case]:
+    def sized(self, case: Case) -> Case:
         if not self.rehearsal:
-            return list(cases)
-        tiny = (
-            replace(case, m=min(case.m, 32), n=min(case.n, 128), k=min(case.k, 512), batch=min(case.batch, 2))
-            for case in cases
-        )
-        return list(dict.fromkeys(tiny))
+            return case
+        return replace(case, m=min(case.m, 32), n=min(case.n, 128), k=min(case.k, 512), batch=min(case.batch, 2))
 
     def seconds(self, function: Callable[..., Any], copies: Sequence[Sequence[Any]]) -> float | None:
         if self.rehearsal:
@@ -103,15 +101,20 @@ class Bench:
         }
 
     def tests(self, *selection: str) -> Result:
+        """Deals the tests to a process for each core, since most of their time goes into compiling."""
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection]
-        if self.rehearsal:
-            command.append("--collect-only")
-        elif importlib.util.find_spec("xdist"):
-            command += ["-n", str(min(len(os.sched_getaffinity(0)), 12))]
-        done = subprocess.run(command, capture_output=True, text=True)
-        lines = (done.stdout + done.stderr).strip().splitlines()
-        failed = {"error": "\n".join(lines[-60:])} if done.returncode else {}
-        return {"summary": lines[-1].partition(" in ")[0], **failed}
+        command += ["--collect-only"] * self.rehearsal
+        count = min(len(os.sched_getaffinity(0)), 12)
+
+        def run(shard: int) -> subprocess.CompletedProcess[str]:
+            environment = os.environ | {"LAYERED_MM_TEST_SHARD": f"{shard}/{count}", "OMP_NUM_THREADS": "1"}
+            return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
+
+        with ThreadPoolExecutor(count) as pool:
+            shards = list(pool.map(run, range(count)))
+        failures = [shard.stdout[-4000:] for shard in shards if shard.returncode]
+        summaries = [shard.stdout.strip().rpartition("\n")[2].partition(" in ")[0] for shard in shards]
+        return {"summaries": summaries} | ({"error": "\n".join(failures)} if failures else {})
 
     def compare(self, group: str, case: Case, names: list[str]) -> Result:
         exact = make_call(case, self.device, exact=True)
@@ -139,7 +142,7 @@ class Bench:
     ) -> float | None:
         if self.rehearsal and peer.rehearses_on != "cpu":
             with FakeTensorMode():
-                if peer.rehearses_on and peer.prepare(make_call(case, "cpu"))().shape != want.shape:
+                if peer.prepare(make_call(case, "cpu"))().shape != want.shape:
                     raise AssertionError("its result has the wrong shape")
             return None
         error = (peer.prepare(exact)().float() - want.float()).abs().max()

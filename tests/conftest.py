@@ -15,9 +15,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    shard, count = map(int, os.environ.get("LAYERED_MM_TEST_SHARD", "0/1").split("/"))  # the GPU report sets it
+    items[:] = items[shard::count]
     for item in items:
-        if "gpu" in item.keywords and item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
