@@ -34,7 +34,7 @@ def test_large_8_bit_products(dtype):
 
 
 def test_the_budgets_can_break():
-    faults = " ".join(broken(DECODE, "h100", "simple:block=8x64x128,warps=4,x_swap=true,split_k=1"))
+    faults = " ".join(broken(DECODE, "h100", "simple:block=16x64x128,warps=4,x_swap=true,split_k=1"))
     assert all(fault in faults for fault in ("from registers", "warps are resident", "in flight", "waits for a load"))
     assert "not wgmma fed by TMA" in broken(Case(4096, 4096, 4096), "h100", "double_buffering")[0]
 

@@ -80,12 +80,12 @@ def run(device, case):
         with pytest.raises(lmm.LineSizeError, match="use double_unit"):
             check_product(device, lhs, rhs, **options)
         return
+    options |= {"bias": integers(rhs.values.shape[-2]), "out_dtype": torch.float32}
     try:
-        check_product(device, lhs, rhs, bias=integers(rhs.values.shape[-2]), out_dtype=torch.float32, **options)
+        check_product(device, lhs, rhs, **options)
     except lmm.UnavailableError as error:
-        if "specialization with swiglu" not in str(error):
-            raise
-        pytest.skip(str(error))
+        assert case["algorithm"] == "specialized" and str(error).endswith("use tma")  # a gate in plan/gates.py
+        check_product(device, lhs, rhs, **options | {"strategy": f"tma:order={case['order']}"})
 
 
 def test_the_set_holds_every_pair():

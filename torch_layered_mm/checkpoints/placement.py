@@ -40,8 +40,16 @@ class Placement:
         # transformers needn't report what was read here. One pattern for each suffix keeps its search quick.
         suffixes = {re.sub(r"\d+", r"\\d+", re.escape(name)) for name in ignored}
         model._keys_to_ignore_on_load_unexpected = {*unused, *(f"^{suffix}$" for suffix in suffixes)}
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def finish(self) -> None:
+        # With a quantizer present, some releases of transformers take a dense tensor of any shape.
+        for name, parameter in self._model.named_parameters():
+            if parameter.shape != (shape := self._shapes.get(name, parameter.shape)):
+                raise InvalidInputError(
+                    f"{self._layers.files.where([name])}: tensor {name} "
+                    f"has shape {tuple(parameter.shape)}; the config expects {tuple(shape)}"
+                )
         while self._weights:
             weight, holders = self._weights.pop()
             device = holders[0].get_buffer("weight").device
