@@ -1,8 +1,9 @@
 import hypothesis
 import hypothesis.strategies as st
 import pytest
+import torch
 
-from torch_layered_mm import InvalidConfigError, Strategy
+from torch_layered_mm import InvalidConfigError, Strategy, mm
 from torch_layered_mm.plan.strategy import ALGORITHMS
 
 # Every stable option. Stored tables and exported programs hold such strings, so this one must always parse.
@@ -53,6 +54,11 @@ def test_only_precision_and_invariance_reach_the_backward_pass():
 def test_bad_strings_are_refused_by_name(text, message):
     with pytest.raises(InvalidConfigError, match=message):
         Strategy.parse(text)
+
+
+def test_the_cpu_path_refuses_stages_that_contradict_the_algorithm():
+    with pytest.raises(InvalidConfigError, match="simple can't have stages=3; use stages=1, or double_buffering"):
+        mm(torch.ones(2), torch.ones(2), strategy="simple:stages=3")
 
 
 @pytest.mark.parametrize("options", [{"warps": True}, {"block": [16, 16, 16]}, {"stages": 2.0}, {"order": "zigzag"}])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..errors import InvalidConfigError
 from .device import Device
 from .dtypes import HALVES, Dtypes, stored_as
 from .problem import Problem
@@ -35,6 +36,18 @@ ALGORITHMS = {
         Algorithm("naive", "unit", "pointers", _ONE, "reference, with one output for each thread"),
     )
 }
+
+
+def check_stages(algorithm: Algorithm, stages: int) -> None:
+    if stages not in algorithm.stages:
+        siblings = (
+            other for other in ALGORITHMS.values() if (other.tile, other.reader) == (algorithm.tile, "pointers")
+        )
+        raise InvalidConfigError(
+            f"strategy: {algorithm.name} can't have stages={stages}; use stages={algorithm.stages[0]}, or "
+            + next(other.name for other in siblings if stages in other.stages)
+        )
+
 
 SHORT_K = 4  # up to here a tensor core would multiply mostly padding
 ONE_STEP = 64

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import InvalidConfigError, InvalidInputError
 from ..quant.formats import FLOAT8S, FLOATS, INTEGERS, SCALES, STORES
 from ..quant.scheme import Scheme
+from .algorithms import ALGORITHMS, check_stages
 from .call import ACTIVATIONS, TENSORS, Call, Operand, Signature
 from .strategy import Strategy
 
@@ -19,6 +20,8 @@ def check(call: Call) -> Signature:
     """Raises a `LayeredError` that names the argument at fault, or returns the call's sizes and dtypes."""
     _check_tensors(call)
     strategy = Strategy.parse(call.strategy)
+    if strategy.stages and strategy.algorithm != "auto":  # wrong on any device, so the CPU path says so too
+        check_stages(ALGORITHMS[strategy.algorithm], strategy.stages)
     lhs, rhs = call.operand("lhs"), call.operand("rhs")
     *lhs_batch, m, k = logical_shape("lhs", lhs)
     *rhs_batch, n, rhs_k = logical_shape("rhs", rhs)

@@ -6,7 +6,7 @@ import torch
 
 from ..errors import InvalidConfigError, LineSizeError, UnavailableError
 from . import gates
-from .algorithms import ALGORITHMS
+from .algorithms import check_stages
 from .lines import line, problem_line, smallest_tile
 from .problem import ALIGNMENT, WHOLE
 from .selection import Selection, Tiled
@@ -136,14 +136,7 @@ def uneven_operand(selection: Selection) -> tuple[str, int] | None:
 
 def check_global(selection: Selection, forced: Strategy) -> None:
     algorithm, device = selection.algorithm, selection.device
-    if selection.stages not in algorithm.stages:
-        siblings = (
-            other for other in ALGORITHMS.values() if other.tile == algorithm.tile and other.reader == "pointers"
-        )
-        raise InvalidConfigError(
-            f"strategy: {algorithm.name} can't have stages={selection.stages}; use stages={algorithm.stages[0]}, or "
-            + next(other.name for other in siblings if selection.stages in other.stages)
-        )
+    check_stages(algorithm, selection.stages)
     if forced.load_specialization not in (None, algorithm.specialized):
         raise InvalidConfigError(
             f"strategy: load_specialization={str(forced.load_specialization).lower()} contradicts {algorithm.name}; "
