@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..plan.problem import dtype_name
 from . import torch_private
 from .library import MM, SCHEMA, library
 
@@ -21,7 +22,7 @@ def _by_name(*tensors: Any, out_dtype: str, **options: Any) -> Tensor:
 def _functionalize(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("out_dtype") is not None and torch_private.is_aot_compiling():
         operator = torch.ops.layered._mm_by_dtype_name.default
-        kwargs = kwargs | {"out_dtype": str(kwargs["out_dtype"]).removeprefix("torch.")}
+        kwargs = kwargs | {"out_dtype": dtype_name(kwargs["out_dtype"])}
     return mode.__torch_dispatch__(operator, types, args, kwargs)
 
 

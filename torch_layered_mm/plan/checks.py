@@ -11,6 +11,7 @@ from ..quant.formats import FLOAT8S, FLOATS, INTEGERS, SCALES, STORES
 from ..quant.scheme import Scheme
 from .algorithms import ALGORITHMS, check_stages
 from .call import ACTIVATIONS, TENSORS, Call, Operand, Signature
+from .problem import dtype_name
 from .strategy import Strategy
 
 MAX_RANK = 32
@@ -201,4 +202,4 @@ def _show(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _names(dtypes: Iterable[torch.dtype]) -> str:
-    return ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return ", ".join(map(dtype_name, dtypes))

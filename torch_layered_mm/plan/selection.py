@@ -1,5 +1,6 @@
 """`Selection`: every choice made for one problem on one device, and the resources that follow from them."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -73,6 +74,11 @@ class Selection:
         rhs = Tiled("rhs", self.problem.rhs, self.block[1], self.dtypes.rhs)
         return (rhs, lhs) if self.swap else (lhs, rhs)
 
+    @property
+    def converts(self) -> bool:
+        """Whether an operand is unpacked or cast on its way to the tile."""
+        return not all(operand.as_stored for operand in self.operands)
+
     def scaling_of(self, side: Side) -> str | None:
         if side.scale is None:
             return None
@@ -120,7 +126,7 @@ class Selection:
         if min(self.block[:2]) <= THIN:
             return cdiv(RESIDENT_WARPS // 2, self.warps)  # any more, and the partial sums outweigh the weights
         # A block that unpacks leaves the tensor cores idle meanwhile, for a neighbour to use.
-        if self.algorithm.tile != "dot" or all(operand.as_stored for operand in self.operands):
+        if self.algorithm.tile != "dot" or not self.converts:
             return 1
         return cdiv(RESIDENT_WARPS if self.is_async else 8, self.warps)
 
@@ -140,11 +146,9 @@ class Selection:
             beside = 0
             if self.scaling_of(operand.side) in ("product", "operand") or operand.side.zero:
                 for layout in filter(None, (operand.side.scale, operand.side.zero)):
-                    entries = (
-                        cdiv(size, axis.block or size)
-                        for size, axis in zip((operand.rows, self.depth), layout.axes[-2:], strict=True)
-                    )
-                    beside += max(4 * self.threads, layout.dtype.itemsize * next(entries) * next(entries))
+                    tile = zip((operand.rows, self.depth), layout.axes[-2:], strict=True)
+                    entries = math.prod(cdiv(size, axis.block or size) for size, axis in tile)
+                    beside += max(4 * self.threads, layout.dtype.itemsize * entries)
             loop += self.buffers * (self.step_bytes(operand) + beside)
             stays_in_registers = (
                 self.device.sm and self.on_tensor_cores and not self.is_async and operand.side.packed_axis == -1

@@ -40,7 +40,7 @@ def smallest_depth(selection: Selection) -> int:
 def _instruction_depth(selection: Selection) -> int:
     if selection.algorithm.tile != "dot":
         return 1
-    unpacks = not all(operand.as_stored for operand in selection.operands) and selection.on_tensor_cores
+    unpacks = selection.converts and selection.on_tensor_cores
     return 32 if selection.dtypes.on_codes or (unpacks and gates.SHALLOW_UNPACKED_DOT.applies(selection.device)) else 16
 
 
@@ -59,8 +59,7 @@ def check_tile(selection: Selection, forced: Strategy) -> None:
                 f"strategy: {algorithm.name} needs matrix instructions for {selection.dtypes.lhs}, which "
                 f"{device.name} lacks; use double_unit"
             )
-        converts = not all(operand.as_stored for operand in selection.operands)
-        if selection.dtypes.lhs == torch.float64 and converts and gates.FLOAT64_FROM_NARROW.applies(device):
+        if selection.dtypes.lhs == torch.float64 and selection.converts and gates.FLOAT64_FROM_NARROW.applies(device):
             raise UnavailableError(f"strategy: {gates.FLOAT64_FROM_NARROW}; use double_unit")
         if selection.precision == "tf32" and not device.has_tf32:
             raise UnavailableError(f"strategy: {device.name} has no TF32; use precision=ieee")
@@ -204,7 +203,7 @@ def _check_specialized(selection: Selection) -> None:
     device, (left, right) = selection.device, selection.operands
     if selection.cube_count != "sm" or selection.split_k > 1:
         raise InvalidConfigError("strategy: specialized is persistent over all of K; use cube_count=sm and split_k=1")
-    if not (left.as_stored and right.as_stored):
+    if selection.converts:
         raise InvalidConfigError(
             "strategy: specialized hands data to the tensor cores as it is stored, and this must be unpacked or "
             "converted; use double_buffering, or x_unpack=true for a quantized operand"
