@@ -9,7 +9,8 @@ import torch
 
 from ..errors import InvalidInputError, UnavailableError
 
-BACKENDS = ("auto", "triton", "interpreter")
+BACKENDS = ("auto", "reference", "triton", "interpreter")
+CPU_BACKENDS = ("auto", "reference")  # those that run CPU tensors without Triton
 VARIABLE = "LAYERED_MM_BACKEND"
 
 
@@ -26,7 +27,7 @@ def current_backend() -> str:
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Runs this thread's calls on the named backend: `auto`, `triton` or `interpreter`."""
+    """Runs this thread's calls on the named backend: `auto`, `reference`, `triton` or `interpreter`."""
     if torch.compiler.is_dynamo_compiling():  # Dynamo then runs the block eagerly, or says why it can't
         raise UnavailableError(
             "backend() can't be traced, since calls read it as they run; put it around the compiled call"

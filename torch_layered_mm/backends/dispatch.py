@@ -1,8 +1,7 @@
 """Sends a call to its backend. A repeated call costs one look-up, the allocation and the launch."""
 
 import functools
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,41 +12,66 @@ from ..plan.checks import check
 from ..plan.problem import describe
 from ..plan.quantize_setup import has_quantize_kernel, quantize_launch
 from ..quant.scheme import Scheme
-from . import cpu, places
-from .choice import current_backend
+from . import cache, cpu, places
+from .choice import CPU_BACKENDS, current_backend
 from .planning import allows_tf32, choose_plan
-
-MAX_CACHED_CALLS = 4096
-
-Prepared = Callable[[Sequence[Tensor | None]], Any]
-
-# Reading a dict is atomic, so only writers lock.
-_prepared: dict[Hashable, Prepared] = {}
-_lock = threading.Lock()
 
 
 def execute(*tensors: Any, **options: Any) -> Tensor:
     """The operator's implementation on every device. It takes the schema's arguments."""
-    backend, lhs = current_backend(), tensors[0]
-    on_cpu = lhs.is_cpu
-    if on_cpu and backend == "auto":
-        call = Call(*tensors, **options)
-        return cpu.run(call, check(call))
+    return run(tensors, options)
 
-    # The key holds everything that a plan, or its legality, depends on.
-    key: list[Any] = [backend, *options.items()]
+
+def run(tensors: Sequence[Any], options: Mapping[str, Any], rhs_by_rows: bool = False) -> Tensor:
+    """With `rhs_by_rows`, the parts of the rhs are (N, K) as a layer holds them, which saves transposing each."""
+    backend = current_backend()
+    try:
+        if backend in CPU_BACKENDS and tensors[0].is_cpu:
+            layouts, by_rows = cpu.key_of(tensors, options)
+        else:
+            layouts, by_rows = _launch_key(backend, tensors), []
+    except RuntimeError:  # such as a sparse tensor's, which has no strides
+        check(_as_call(options, rhs_by_rows, tensors))
+        raise
+    key = backend, rhs_by_rows, layouts, *options.items()
+    prepared = cache.find(key)
+    if prepared is None:
+        as_call = functools.partial(_as_call, dict(options), rhs_by_rows)
+        prepared = cache.remember(key, prepare(as_call(tensors), backend, by_rows, as_call))
+    return prepared(tensors)
+
+
+def prepare(call: Call, backend: str, by_rows: Sequence[int], as_call: cpu.AsCall) -> cache.Prepared:
+    """Checks and plans a call, and returns a function that runs it on any tensors that have the same key."""
+    signature = check(call)
+    if backend in CPU_BACKENDS and call.lhs.is_cpu:
+        return cpu.prepare(call, signature, by_rows, as_call, use_kernels=backend == "auto")
+    place = places.place_of(call.lhs.device)
+    plan = choose_plan(describe(call, signature), signature.strategy, place.device)
+    return place.bind(plan, signature.out_shape)
+
+
+def _as_call(options: Mapping[str, Any], rhs_by_rows: bool, tensors: Sequence[Any]) -> Call:
+    call = Call(*tensors, **options)
+    if not rhs_by_rows:
+        return call
+    scale, zero = (None if part is None else part.t() for part in (call.rhs_scale, call.rhs_zero))
+    return call._replace(rhs=call.rhs.t(), rhs_scale=scale, rhs_zero=zero)
+
+
+def _launch_key(backend: str, tensors: Sequence[Any]) -> Hashable:
+    """Everything that a Triton plan, or its legality, depends on."""
+    key: list[Any] = []
     for tensor in tensors:
         if tensor is None:
             key.append(None)
         else:
             key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
-    if lhs.dtype is torch.float32 or tensors[1].dtype is torch.float32:
+    if tensors[0].dtype is torch.float32 or tensors[1].dtype is torch.float32:
         key.append(allows_tf32())
-    if on_cpu and backend == "triton":
+    if backend == "triton" and tensors[0].is_cpu:
         key.append(places.active_card())
-
-    prepared = _prepared.get(frozen := tuple(key)) or _remember(frozen, prepare(Call(*tensors, **options)))
-    return prepared(tensors)
+    return tuple(key)
 
 
 def quantize_rows(
@@ -55,7 +79,7 @@ def quantize_rows(
 ) -> tuple[Tensor, Tensor] | None:
     """The codes and scales of `x` along its last axis, from one kernel. None where PyTorch's operations serve."""
     backend = current_backend()
-    if (x.is_cpu and backend == "auto") or not has_quantize_kernel(x, scheme, scale_dtype):
+    if (x.is_cpu and backend in CPU_BACKENDS) or not has_quantize_kernel(x, scheme, scale_dtype):
         return None
     rows = x.reshape(-1, x.shape[-1])
     card = places.active_card() if x.is_cpu and backend == "triton" else x.device
@@ -70,33 +94,12 @@ def quantize_rows(
         scale_dtype,
         symmetric_range,
     )
-    run = _prepared.get(key)
-    if run is None:
+    prepared = cache.find(key)
+    if prepared is None:
         launch = quantize_launch(rows, scheme, scale_dtype, symmetric_range)
         place = places.place_of(x.device)
-        run = _remember(key, functools.partial(place.run, place.steps([launch], ("x", "codes", "scale"))))
+        prepared = cache.remember(key, functools.partial(place.run, place.steps([launch], ("x", "codes", "scale"))))
     codes = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
     scale = torch.empty((scheme.scale_shape(rows.shape)[1], *x.shape[:-1]), dtype=scale_dtype, device=x.device)
-    run((None, rows, codes, scale))
+    prepared((None, rows, codes, scale))
     return codes, scale.movedim(0, -1)
-
-
-def _remember(key: Hashable, prepared: Prepared) -> Prepared:
-    with _lock:
-        if len(_prepared) >= MAX_CACHED_CALLS:
-            del _prepared[next(iter(_prepared))]
-        _prepared[key] = prepared
-    return prepared
-
-
-def prepare(call: Call) -> Prepared:
-    """Checks, plans and compiles a call, and returns a function that runs it on any tensors laid out like its own."""
-    signature = check(call)
-    place = places.place_of(call.lhs.device)
-    plan = choose_plan(describe(call, signature), signature.strategy, place.device)
-    return place.bind(plan, signature.out_shape)
-
-
-def forget_plans() -> None:
-    with _lock:
-        _prepared.clear()

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 def place_of(device: torch.device) -> "Place":
     """The place that runs this thread's kernels on tensors of this device."""
     backend = current_backend()
-    if backend == "interpreter" and device.type != "cpu":
-        raise InvalidInputError(f"lhs is on device {device}; the interpreter backend expects CPU tensors")
+    if backend in ("interpreter", "reference") and device.type != "cpu":
+        raise InvalidInputError(f"lhs is on device {device}; the {backend} backend expects CPU tensors")
     if device.type not in ("cpu", "cuda"):
         raise UnavailableError(f"lhs is on device {device}; the kernels run on NVIDIA and AMD GPUs")
     _drivers()

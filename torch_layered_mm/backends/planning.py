@@ -9,7 +9,7 @@ from ..errors import LayeredError
 from ..plan.device import Device
 from ..plan.planner import Plan, plan
 from ..plan.problem import Problem
-from ..plan.strategy import Strategy
+from ..plan.strategy import CPU_PRECISIONS, Strategy
 from . import tuning_table
 
 
@@ -19,6 +19,8 @@ def allows_tf32() -> bool:
 
 def choose_plan(problem: Problem, strategy: Strategy, device: Device) -> Plan:
     tf32 = allows_tf32()
+    if strategy.precision in CPU_PRECISIONS:
+        strategy = replace(strategy, precision=None)
     if strategy == Strategy(precision=strategy.precision) and problem.writer is None:
         tuned = tuning_table.look_up(device, tuning_table.key(problem, strategy.precision, tf32))
         # The table doesn't tell alignments apart, so its choice may not suit this call.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..plan.call import Operand
-from ..plan.strategy import Strategy
+from ..plan.strategy import FLOAT32_PRECISIONS, Strategy
 from .library import MM
 
 
@@ -61,9 +61,9 @@ def backward_strategy(strategy: str | None) -> str | None:
 
 
 def without_precision(strategy: str | None) -> str | None:
-    """For a call whose float32 operands have become something else, to which `precision` doesn't apply."""
+    """For a call whose float32 operands have become something else, to which tf32 and flex32 don't apply."""
     parsed = Strategy.parse(strategy)
-    return strategy if parsed.precision in (None, "ieee") else str(dataclasses.replace(parsed, precision=None))
+    return str(dataclasses.replace(parsed, precision=None)) if parsed.precision in FLOAT32_PRECISIONS else strategy
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

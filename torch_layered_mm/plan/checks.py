@@ -12,7 +12,7 @@ from ..quant.scheme import Scheme
 from .algorithms import ALGORITHMS, check_stages
 from .call import ACTIVATIONS, TENSORS, Call, Operand, Signature
 from .problem import dtype_name
-from .strategy import Strategy
+from .strategy import FLOAT32_PRECISIONS, Strategy
 
 MAX_RANK = 32
 
@@ -51,7 +51,7 @@ def check(call: Call) -> Signature:
     else:
         epilogue_dtype = sum_dtype if sum_dtype in FLOATS else torch.float32
     has_float32 = any(side.scheme is None and side.data.dtype == torch.float32 for side in (lhs, rhs))
-    if strategy.precision not in (None, "ieee") and not has_float32:
+    if strategy.precision in FLOAT32_PRECISIONS and not has_float32:
         raise InvalidConfigError(
             f"strategy: precision={strategy.precision} is for float32 operands, and lhs is {call.lhs.dtype} and rhs "
             f"is {call.rhs.dtype}; leave it out, or use precision=ieee"

@@ -16,6 +16,8 @@ ALGORITHMS = (
     "auto", "naive", "simple", "double_buffering", "tma", "specialized",
     "simple_unit", "double_unit", "simple_vecmat", "double_vecmat",
 )  # fmt: skip
+FLOAT32_PRECISIONS = ("tf32", "flex32")  # these need a float32 operand
+CPU_PRECISIONS = ("int16", "int8")  # these allow the CPU kernels to round, and a GPU has no use for them
 
 
 class _Option(NamedTuple):
@@ -64,7 +66,7 @@ _OPTIONS = {
     "warps": _power_of_two(16),
     "stages": _count(8),
     "split_k": _count(1024),
-    "precision": _one_of("ieee", "tf32", "flex32"),
+    "precision": _one_of("ieee", *FLOAT32_PRECISIONS, *CPU_PRECISIONS),
     "batch_invariant": _FLAG,
     "plane_dim": _power_of_two(64),
     "multi_row": _MULTI_ROW,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import cpu
+from ..backends.cpu import reference
 from ..errors import InvalidInputError
 from ..plan.call import Call
 from ..plan.checks import check
@@ -106,7 +106,7 @@ def make_call(case: Case, device: torch.device | str, exact: bool = False) -> Ca
 def expected(call: Call) -> Tensor:
     """The result by PyTorch's own operations, on the call's device."""
     if call.lhs.is_cpu or call.lhs_scheme or call.rhs_scheme or call.lhs.is_floating_point():
-        return cpu.run(call, check(call))
+        return reference.run(call, check(call))
     # CUDA has no integer matmul, and these sums are exact in float64.
     as_floats = {
         name: getattr(call, name).double() for name in ("lhs", "rhs", "bias") if getattr(call, name) is not None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends import dispatch, places, tuning_table
+from ..backends import cache, places, tuning_table
 from ..backends.planning import allows_tf32
 from ..errors import InvalidInputError, LayeredError, UnavailableError
 from ..plan import planner, rivals
@@ -82,7 +82,7 @@ def tune_cases(
         result, key = search(case, left / (len(cases) - done), device, measure)
         results.append(result)
         tuning_table.store(places.place_of(device).device, {key: Strategy.parse(result.strategy)})
-        dispatch.forget_plans()
+        cache.forget_plans()
     return results
 
 

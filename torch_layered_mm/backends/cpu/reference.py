@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..plan.call import Call, Operand, Signature
-from ..quant.dequantize import dequantize, values_shape
-from ..quant.windows import SLAB, Window, broadcast, spans, windows
+from ...plan.call import Call, Operand, Signature
+from ...quant.dequantize import dequantize, values_shape
+from ...quant.windows import SLAB, Window, broadcast, spans, windows
 
 _LINE = 4096  # a slab's most values along the axis that is contiguous in memory
 
@@ -24,6 +24,23 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def prepare(call: Call, signature: Signature) -> Callable[[Call, Signature], Tensor]:
+    """`run`, or a shorter way for calls like this one that are a plain `F.linear`."""
+    is_bare = not any(term is not None for term in (call.alpha, call.residual, call.activation))
+    dtypes = {x.dtype for x in call.tensors if x is not None} | {signature.out_dtype}
+    is_layer = call.rhs.dim() == 2 and (call.bias is None or call.bias.shape == (signature.n,)) and signature.k > 0
+    is_dense = call.lhs_scheme is None and call.rhs_scheme is None
+    if is_bare and is_layer and is_dense and dtypes == {torch.float32} and not signature.strategy.batch_invariant:
+        return _linear
+    return run
+
+
+def _linear(call: Call, signature: Signature) -> Tensor:
+    if torch.is_autocast_enabled("cpu") or _narrows_float32():
+        return run(call, signature)
+    return F.linear(call.lhs, call.rhs.t(), call.bias).contiguous()
+
+
 def run(call: Call, signature: Signature) -> Tensor:
     """Computes a checked call."""
     if torch.is_autocast_enabled("cpu"):
@@ -31,8 +48,12 @@ def run(call: Call, signature: Signature) -> Tensor:
             return run(call, signature)
     if 0 in signature.out_shape:
         return call.lhs.new_empty(signature.out_shape, dtype=signature.out_dtype)
-    total = _product(call, signature).reshape(signature.product_shape)
-    return _epilogue(total, call, signature).to(signature.out_dtype).contiguous()
+    return finish(_product(call, signature), call, signature)
+
+
+def finish(sums: Tensor, call: Call, signature: Signature) -> Tensor:
+    """The output, from the product's sums, which it overwrites."""
+    return _epilogue(sums.reshape(signature.product_shape), call, signature).to(signature.out_dtype).contiguous()
 
 
 class _Reader:
@@ -109,9 +130,12 @@ def _product(call: Call, signature: Signature) -> Tensor:
 def _arithmetic_dtype(call: Call, sum_dtype: torch.dtype) -> torch.dtype:
     if sum_dtype == torch.int32 and call.lhs.itemsize <= 2:
         return torch.float64  # exact for a slab's sums, and unlike integers it goes to BLAS
-    if sum_dtype == torch.float32 and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):  # type: ignore[attr-defined]
-        return torch.float64  # oneDNN would round float32 operands to bfloat16 or TF32
-    return sum_dtype
+    return torch.float64 if sum_dtype == torch.float32 and _narrows_float32() else sum_dtype
+
+
+def _narrows_float32() -> bool:
+    """Whether oneDNN would round float32 operands to bfloat16 or TF32."""
+    return torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 def _multiply(lhs: Tensor, rhs: Tensor) -> Tensor:

@@ -1,0 +1,15 @@
+"""Products on the CPU: generated vector kernels, or PyTorch's operations where no kernel applies.
+
+    keys.py        which calls share a plan
+    planner.py     chooses between the two, and configures the kernel
+    binding.py     a plan as a function of tensors
+    compiler.py    LLVM: the processor's features, and machine code from `kernels/`
+    reference.py   the product in PyTorch's operations
+
+`compiler.py` and `kernels/` need llvmlite, and are imported when the first kernel is planned.
+"""
+
+from .binding import AsCall, prepare
+from .keys import key_of
+
+__all__ = ["AsCall", "key_of", "prepare"]

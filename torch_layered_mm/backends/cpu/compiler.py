@@ -1,0 +1,102 @@
+"""Turns kernels into machine code for this processor, with LLVM."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+import torch
+
+from .config import KernelConfig
+from .kernels import batch, epilogue, global_, rows
+from .kernels.tile import INSTRUCTION_SETS
+
+Entry = Callable[[bytes], int]
+
+# Features with which PyTorch's own 16-bit products are faster than a float32 kernel can be.
+_HALF_FEATURES = {torch.bfloat16: ("amx-bf16", "avx512bf16", "bf16"), torch.float16: ("amx-fp16", "fullfp16")}
+
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation that is half done
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Processor(NamedTuple):
+    name: str
+    triple: str
+    features: frozenset[str]
+
+    @property
+    def instruction_sets(self) -> list[str]:
+        """Those that it has, the best first."""
+        return [name for name, isa in INSTRUCTION_SETS.items() if self.features.issuperset(isa.features)]
+
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        return not self.features.isdisjoint(_HALF_FEATURES.get(dtype, ()))
+
+    def machine(self, **options: Any) -> llvm.TargetMachine:
+        features = ",".join(f"+{feature}" for feature in sorted(self.features))
+        # The name only tunes. A virtual machine may lack features that it implies.
+        return llvm.Target.from_triple(self.triple).create_target_machine(features=features, **options)
+
+
+@functools.cache
+def processor() -> Processor:
+    features = llvm.get_host_cpu_features()
+    return Processor(llvm.get_host_cpu_name(), llvm.get_process_triple(), frozenset(filter(features.get, features)))
+
+
+class Function(NamedTuple):
+    """One layer of a kernel, in a module of its own, so that the kernels that have it in common compile it once."""
+
+    generate: Callable[..., Any]
+    config: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        digest = hashlib.sha256(repr(self.config).encode()).hexdigest()[:24]
+        return f"layered_{self.generate.__module__.rpartition('.')[2].strip('_')}_{digest}"
+
+    def parse(self) -> llvm.ModuleRef:
+        module = llvm.parse_assembly(str(self.generate(self.name, *self.config).module))
+        module.verify()
+        return module
+
+
+def functions_of(config: KernelConfig, row_count: int) -> list[Function]:
+    """The last is the entry, which calls the others."""
+    layers = [
+        Function(rows.generate, (config.rows,)),
+        Function(global_.generate, (config.weight, row_count)),
+        Function(epilogue.generate, (config.epilogue,)),
+    ]
+    return [*layers, Function(batch.generate, (config.weight, batch.Layers(*(layer.name for layer in layers))))]
+
+
+def compile_kernel(config: KernelConfig, row_count: int) -> Entry:
+    with _lock:
+        *_, address = map(_compile, functions_of(config, row_count))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(address)  # a call releases the GIL
+
+
+@functools.cache
+def _compile(function: Function) -> int:
+    engine = _engine()
+    engine.add_module(function.parse())
+    engine.finalize_object()
+    return engine.get_function_address(function.name)
+
+
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    """It owns the machine code."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    library = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.[sd]*"))))
+    llvm.add_symbol("torch_parallel_for", ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor().machine(jit=True))

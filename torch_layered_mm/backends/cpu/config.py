@@ -1,0 +1,82 @@
+"""What a CPU kernel is compiled for, and the arguments that it reads when it runs.
+
+Sizes and strides are arguments, so one kernel serves every layer of a model.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from ...plan.call import TENSORS
+from ...quant.formats import Format
+
+DEPTH = 128  # values of K in one stage
+PANEL = 0  # in place of a count of rows: any number of them, against a decoded panel
+
+# A kernel takes one array of int64, with these fields. Strides are in bytes.
+ADDRESSES = (*TENSORS, "out")
+CALL_FIELDS = (*ADDRESSES, "m", "one_thread")
+PLAN_FIELDS = ("n", "k", "batches", "batch_rank", "rhs_bytes", *(f"{x}_stride{i}" for x in ADDRESSES for i in (0, 1)))
+# Then, for each batch dimension from the innermost: its size, and each tensor's block and stride along it.
+BATCH_FIELDS = ("size", *(f"{x}_{what}" for x in ADDRESSES for what in ("block", "stride")))
+
+# Bits of a kernel's result.
+NOT_FINITE = 1  # integer multiplicands couldn't hold some sums, and NaN stands in their outputs
+NO_MEMORY = 2
+
+
+class ViewConfig(NamedTuple):
+    """A matrix whose position (i, j) is stored at (i // blocks[0], j // blocks[1]). A block of 0 is the whole axis."""
+
+    name: str
+    dtype: torch.dtype
+    blocks: tuple[int, int]
+    contiguous: bool  # along the axis that vectors follow
+
+
+class TileConfig(NamedTuple):
+    """What the weight's side and the rows' side of the multiplication must agree on."""
+
+    instruction_set: str
+    format: Format
+    multiplicand: torch.dtype  # float32, int16 or int8
+    span: int  # values of K in one sum. With integers they share a scale on both sides
+
+    @property
+    def is_integer(self) -> bool:
+        return self.multiplicand != torch.float32
+
+
+class RowsConfig(NamedTuple):
+    """The lhs, as (M, K). With a scale, it holds 8-bit codes."""
+
+    tile: TileConfig
+    data: ViewConfig
+    scale: ViewConfig | None
+
+
+class WeightConfig(NamedTuple):
+    """The rhs, as (N, K)."""
+
+    tile: TileConfig
+    along_k: bool  # whether the codes are contiguous along K, or else along N
+    field_bits: int  # along N: the bits that one column has in each line of memory
+    ragged: bool  # whether K ends inside a 32-bit word
+    scale: ViewConfig | None
+    zero: ViewConfig | None
+
+
+class EpilogueConfig(NamedTuple):
+    instruction_set: str
+    alpha: ViewConfig | None
+    bias: ViewConfig | None
+    activation: str | None
+    residual: ViewConfig | None
+    out: ViewConfig
+    reports_overflow: bool
+
+
+class KernelConfig(NamedTuple):
+    rows: RowsConfig
+    weight: WeightConfig
+    epilogue: EpilogueConfig

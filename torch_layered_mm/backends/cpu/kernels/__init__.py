@@ -1,0 +1,12 @@
+"""Generates the CPU kernels as LLVM IR. The functions here run once, at compile time, and write the code.
+
+    batch.py        threads; which rows and columns each one computes
+      rows.py         copies rows of the lhs into records, in the multiplicand's type
+      global_.py      the K loop
+        readers.py      brings a stage of the weight's codes into words, one column in each lane
+        stage.py        decodes a word into multiplicands
+        tile.py         multiplies and adds; the table of instruction sets
+      epilogue.py     alpha, bias, activation, residual, and the write
+
+A vector lane is an output column throughout, so scales load as they are stored and nothing is summed across lanes.
+"""

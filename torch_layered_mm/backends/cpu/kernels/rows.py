@@ -1,0 +1,83 @@
+"""Copies a block of the lhs's rows into records, which the K loop reads in the order of memory.
+
+There is a record for each stage of K and each row, rows innermost:
+
+    DEPTH multiplicands, in the decoder's order, with zeros past K
+    with integers, for each span: its scale, the sum of its multiplicands, and what the weights' bias takes from a sum
+"""
+
+import math
+
+import torch
+
+from ..config import DEPTH, RowsConfig, TileConfig
+from .builder import F32, I32, Builder, Value, vector
+from .numbers import stored_type
+from .stage import integers_of, order_of
+from .views import View, begin_task
+
+SCALE, SUM, START = 0, 4, 8  # offsets in a span's header
+_HEADER = 12
+_SMALLEST_PEAK = 2.0**-100  # below it, a span's scale would leave the normal range
+
+
+def record_bytes(tile: TileConfig) -> int:
+    return header_at(tile, DEPTH // tile.span if tile.is_integer else 0)
+
+
+def header_at(tile: TileConfig, span: Value | int) -> Value | int:
+    return DEPTH * tile.multiplicand.itemsize + span * _HEADER
+
+
+def generate(name: str, config: RowsConfig) -> Builder:
+    b, tile = Builder(), config.tile
+    call, task = begin_task(b, name)
+    k, first_row, rows, records = call["k"], task["first_row"], task["rows"], task["records"]
+    data = View(config.data, call, task, axis=1, size=k)
+    scales = config.scale and View(config.scale, call, task, axis=1, size=k)
+    count = math.gcd(tile.span, config.scale.blocks[1] if config.scale else 0)
+    order = order_of(tile)
+
+    with b.loop(0, k, DEPTH) as k0, b.loop(0, rows) as row, b.loop(0, DEPTH, count) as offset:
+        record = records + (k0 // DEPTH * rows + row) * record_bytes(tile)
+        at = k0 + offset
+        with b.when(at < k):
+            x = [data.load(first_row + row, at, count=count)]
+            scale = scales and scales.scalar(first_row + row, at)
+            if scale is not None and not tile.is_integer:
+                x[0] *= scale.splat(count)
+            with b.when(at + count > k, x, rarely=True):
+                inside = b.constant(vector(I32, count), list(range(count))) < (k - at).to(I32).splat(count)
+                x[0] = b.select(inside, x[0], 0)
+            values = x[0]
+            if tile.is_integer:
+                values, scale = _rounded(values, tile.multiplicand) if scale is None else (values.to(I32), scale)
+                _write_header(record + header_at(tile, offset // count), values, scale, tile)
+                values = values.to(stored_type(tile.multiplicand))
+                values = values.pick(word + position for word in range(0, count, len(order)) for position in order)
+            b.store(record + offset * tile.multiplicand.itemsize, values)
+    b.finish()
+    return b
+
+
+def _rounded(x: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    """Integers and their scale, which is NaN where they can't stand for `x`: at inf, NaN and tiny values."""
+    b, limit = x.b, torch.iinfo(dtype).max
+    bits = b.reduce("smax", x.view(I32) & 0x7FFFFFFF)  # as integers, NaN is the largest
+    peak = bits.view(F32)
+    fits = (peak >= _SMALLEST_PEAK) & (peak < math.inf)
+    if dtype == torch.int16:  # a power of two, so that values with few bits stay exact
+        scale = (bits & 0x7F800000).view(F32) * 2.0**-14
+    else:
+        scale = peak * (1 / limit)
+    scaled = b.select(fits, x * (1 / scale).splat(x.count), 0)
+    integers = b.minimum(b.math("rint", scaled).to(I32), limit)
+    return b.maximum(integers, -limit), b.select(fits | bits.equals(0), scale, math.nan)
+
+
+def _write_header(header: Value, integers: Value, scale: Value, tile: TileConfig) -> None:
+    b, weights = header.b, integers_of(tile)
+    total = b.reduce("add", integers)
+    b.store(header + SCALE, scale * weights.unit)
+    b.store(header + SUM, total.to(F32))
+    b.store(header + START, total * -weights.bias)

@@ -1,0 +1,121 @@
+"""The tile layer: one multiply-add of a vector of weights by a value of the lhs, for each instruction set.
+
+A lane has 32 bits, so it holds one float32, two int16 or four int8 of its column, and an integer step sums as many
+products. The lhs's four bytes are the same in every lane.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ..config import TileConfig
+from .builder import F32, I8, I16, I32, Type, Value, vector
+
+
+class Dot(NamedTuple):
+    """`step(sums, weights, x)` adds to `sums`. Where those aren't yet one 32-bit sum a lane, `fold` makes them so."""
+
+    step: Callable[[Value, Value, Value], Value]
+    element: Type = I32
+    sums_per_lane: int = 1
+    fold: Callable[[Value], Value] | None = None
+    signed_weights: bool = True
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.element == I16
+
+
+class InstructionSet(NamedTuple):
+    architecture: str
+    features: tuple[str, ...]  # by LLVM's names
+    lanes: int
+    vectors: int  # of columns in a tile
+    rows: int  # in a tile, as many as the registers hold
+    int16: Dot
+    int8: Dot
+    look_up_bytes: str  # an intrinsic that indexes 16 bytes, within each 128 bits
+    look_up_floats: str | None = None  # one that indexes 16 floats by the low four bits of each lane
+
+    @property
+    def columns(self) -> int:
+        return self.lanes * self.vectors
+
+
+def _pairs(intrinsic: str) -> Dot:
+    """`pmaddwd` multiplies int16 and adds neighbours."""
+    return Dot(lambda sums, weights, x: sums + sums.b.call(intrinsic, sums.type, weights.view(I16), x.view(I16)))
+
+
+def _byte_pairs(intrinsic: str, pairs: str) -> Dot:
+    """`pmaddubsw` does the same from bytes to int16, which hold only a few steps."""
+
+    def step(sums: Value, weights: Value, x: Value) -> Value:
+        return sums + sums.b.call(intrinsic, sums.type, weights.view(I8), x.view(I8))
+
+    def fold(sums: Value) -> Value:
+        return sums.b.call(pairs, vector(I32, sums.count // 2), sums, sums.b.like(sums, 1))
+
+    return Dot(step, I16, 2, fold, signed_weights=False)
+
+
+def _fused(intrinsic: str, operands: Type, signed_weights: bool = True) -> Dot:
+    """One instruction does the whole step."""
+
+    def step(sums: Value, weights: Value, x: Value) -> Value:
+        return sums.b.call(intrinsic, sums.type, sums, weights.view(operands), x.view(operands))
+
+    return Dot(step, signed_weights=signed_weights)
+
+
+def _widening() -> Dot:
+    """NEON's `smlal` keeps a sum for each int16."""
+
+    def step(sums: Value, weights: Value, x: Value) -> Value:
+        return sums + weights.view(I16).to(I32) * x.view(I16).to(I32)
+
+    def fold(sums: Value) -> Value:
+        return sums.pick(range(0, sums.count, 2)) + sums.pick(range(1, sums.count, 2))
+
+    return Dot(step, I32, 2, fold)
+
+
+_FLOATS = Dot(lambda sums, weights, x: sums.b.fma(weights, x, sums), F32)
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+# The first that a processor has is used.
+INSTRUCTION_SETS = {
+    "avx512-vnni": InstructionSet(
+        "x86_64", (*_AVX512, "avx512vnni"), lanes=16, vectors=2, rows=8,
+        int16=_fused("llvm.x86.avx512.vpdpwssd.512", I32),
+        int8=_fused("llvm.x86.avx512.vpdpbusd.512", I32, signed_weights=False),
+        look_up_bytes="llvm.x86.avx512.pshuf.b.512",
+        look_up_floats="llvm.x86.avx512.permvar.sf.512",
+    ),
+    "avx512": InstructionSet(
+        "x86_64", _AVX512, lanes=16, vectors=2, rows=8,
+        int16=_pairs("llvm.x86.avx512.pmaddw.d.512"),
+        int8=_byte_pairs("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+        look_up_bytes="llvm.x86.avx512.pshuf.b.512",
+        look_up_floats="llvm.x86.avx512.permvar.sf.512",
+    ),
+    "avx2": InstructionSet(
+        "x86_64", _AVX2, lanes=8, vectors=2, rows=4,
+        int16=_pairs("llvm.x86.avx2.pmadd.wd"),
+        int8=_byte_pairs("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+        look_up_bytes="llvm.x86.avx2.pshuf.b",
+    ),
+    "neon": InstructionSet(
+        "aarch64", ("neon", "dotprod"), lanes=4, vectors=4, rows=4,
+        int16=_widening(),
+        int8=_fused("llvm.aarch64.neon.sdot.v4i32.v16i8", I8),
+        look_up_bytes="llvm.aarch64.neon.tbl1.v16i8",
+    ),
+}  # fmt: skip
+
+
+def dot_of(tile: TileConfig) -> Dot:
+    isa = INSTRUCTION_SETS[tile.instruction_set]
+    return {torch.float32: _FLOATS, torch.int16: isa.int16, torch.int8: isa.int8}[tile.multiplicand]

@@ -1,0 +1,170 @@
+"""Chooses between a generated kernel and PyTorch's operations for a CPU call, and configures the kernel."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...plan.call import Call, Signature
+from ...plan.problem import MAX_EXTENT, Layout, Problem, Side, describe, dtype_name
+from ...quant.formats import E8M0, FLOAT8S, Format
+from .config import DEPTH, PANEL, EpilogueConfig, KernelConfig, RowsConfig, TileConfig, ViewConfig, WeightConfig
+
+if TYPE_CHECKING:
+    from .compiler import Processor
+
+DIRECT_ROWS = 4  # up to here, rows multiply the weights as they are decoded
+MIN_SPAN = 16  # shorter sums don't repay scaling each of them
+MIN_DENSE_COLUMNS = 16  # with fewer, most lanes would idle
+MAX_DECODED_VALUES = 2**24  # of an lhs that is decoded before the kernel runs
+
+_HALVES = (torch.float16, torch.bfloat16)
+_DENSE_FORMATS = {
+    dtype: Format(dtype_name(dtype), 8 * dtype.itemsize, "float", torch.finfo(dtype).max, dtype)
+    for dtype in (torch.float32, *_HALVES, *FLOAT8S)
+}
+
+
+class NoKernelError(Exception):
+    """Says why PyTorch's operations serve."""
+
+
+@dataclass(frozen=True)
+class CpuPlan:
+    """The kernel for a problem. Only its `m` may differ from the call's."""
+
+    processor: "Processor"
+    problem: Problem  # as the kernel sees it
+    kernel: KernelConfig
+    in_float32: KernelConfig  # computes the outputs that integers couldn't hold
+    reason: str  # for the multiplicand
+    transposed: bool  # the lhs is the weight. The kernel writes float32 sums, and PyTorch applies the epilogue
+    decodes_lhs: bool  # PyTorch decodes the lhs to float32 first
+    most_rows: float
+    beyond: str  # why PyTorch takes more rows than that
+
+
+def row_count(m: int) -> int:
+    """Which kernel multiplies M rows."""
+    return m if m <= DIRECT_ROWS else PANEL
+
+
+def host() -> "Processor":
+    try:
+        from .compiler import processor
+    except (ImportError, OSError) as error:
+        raise NoKernelError(f"the kernels need llvmlite, which can't be imported: {error}") from error
+    return processor()
+
+
+def plan(call: Call, signature: Signature) -> CpuPlan:
+    """Raises `NoKernelError` where there is none."""
+    sizes = (math.prod(signature.batch), signature.m, signature.n, signature.k)
+    if signature.sum_dtype != torch.float32:
+        raise NoKernelError(f"the kernels sum in float32, and this product sums in {dtype_name(signature.sum_dtype)}")
+    if 0 in sizes or max(sizes) > MAX_EXTENT:
+        raise NoKernelError("there is nothing to multiply" if 0 in sizes else f"a size exceeds {MAX_EXTENT}")
+    processor = host()
+    if not processor.instruction_sets:
+        raise NoKernelError(f"this processor, {processor.name}, has neither AVX2 nor NEON's dot product")
+
+    problem = describe(call, signature)
+    transposed = problem.lhs.format is not None and problem.rhs.format is None
+    if transposed:
+        out = Layout.contiguous(torch.float32, (*problem.batch, problem.n, problem.m))
+        problem = Problem(problem.batch, problem.n, problem.m, problem.k, problem.rhs, problem.lhs, out, *[out.dtype] * 2)
+    decodes_lhs = problem.lhs.format is not None and not _reads_codes(problem.lhs)
+    if decodes_lhs:
+        decoded = torch.empty(*call.rows_by_k("lhs").data.shape[:-2], signature.m, signature.k, device="meta").float()
+        problem = describe(call._replace(lhs=decoded[0] if call.lhs.dim() == 1 else decoded, lhs_scale=None, lhs_zero=None, lhs_scheme=None), signature)
+
+    format, isa = problem.rhs.format or _DENSE_FORMATS[problem.rhs.data.dtype], processor.instruction_sets[0]
+    tile, reason = _choose_tile(problem, format, isa, "ieee" if decodes_lhs else signature.strategy.precision)
+    kernels = (_configure(problem, choice) for choice in (tile, TileConfig(isa, format, torch.float32, DEPTH)))
+    most_rows, beyond = math.inf, ""
+    if not signature.strategy.batch_invariant:
+        most_rows, beyond = _row_limit(problem, processor, decodes_lhs)
+    return CpuPlan(processor, problem, *kernels, reason, transposed, decodes_lhs, most_rows, beyond)
+
+
+def _reads_codes(lhs: Side) -> bool:
+    """Whether the kernel decodes this lhs itself: a number in each byte, and a scale for each span."""
+    assert lhs.format is not None
+    is_plain = lhs.format.bits == 8 and lhs.format.dtype is not None and lhs.data.dtype.itemsize == 1
+    return is_plain and math.gcd(lhs.group, DEPTH) >= MIN_SPAN
+
+
+def _choose_tile(problem: Problem, format: Format, isa: str, precision: str | None) -> tuple[TileConfig, str]:
+    from .kernels.stage import as_integers
+    from .kernels.tile import INSTRUCTION_SETS
+
+    lhs, integers = problem.lhs, as_integers(format)
+    span = math.gcd(DEPTH, problem.rhs.group, lhs.group)
+    if integers is None:
+        multiplicand, reason = torch.float32, f"{format.name} values are not small integers"
+    elif span < MIN_SPAN:
+        multiplicand, reason = torch.float32, f"the scales change after fewer than {MIN_SPAN} values of K"
+    elif lhs.format is not None:
+        multiplicand = torch.int8 if lhs.format.kind == "signed" else torch.float32
+        reason = f"the other operand holds {lhs.format.name} codes"
+    elif precision is not None:
+        multiplicand = {"int16": torch.int16, "int8": torch.int8}.get(precision, torch.float32)
+        reason = f"precision={precision}"
+    elif lhs.data.dtype in _HALVES:
+        multiplicand, reason = torch.int16, "the default for 16-bit activations; precision=ieee rounds nothing"
+    else:
+        multiplicand, reason = torch.float32, f"{dtype_name(lhs.data.dtype)} is rounded only with precision=int16 or int8"
+    if multiplicand == torch.int8 and integers and integers.top > 63 and INSTRUCTION_SETS[isa].int8.is_narrow:
+        multiplicand, reason = torch.int16, f"{reason}, but {isa}'s products of bytes would saturate on {format.name}"
+    return TileConfig(isa, format, multiplicand, DEPTH if multiplicand == torch.float32 else span), reason
+
+
+def _row_limit(problem: Problem, processor: "Processor", decodes_lhs: bool) -> tuple[float, str]:
+    dtype = problem.rhs.data.dtype
+    if decodes_lhs:
+        return MAX_DECODED_VALUES // (problem.k * problem.batches), "a decoded copy of the lhs would be too large"
+    if problem.rhs.format is not None:
+        return math.inf, ""
+    if problem.n < MIN_DENSE_COLUMNS:
+        return 0, f"a dense product with N below {MIN_DENSE_COLUMNS} would leave most of a vector idle"
+    if dtype == torch.float32:
+        return 0, "PyTorch's float32 product is as fast"
+    if processor.multiplies(dtype):
+        return 8, f"this processor has {dtype_name(dtype)} instructions, which PyTorch uses"
+    return math.inf, ""
+
+
+def _configure(problem: Problem, tile: TileConfig) -> KernelConfig:
+    lhs, rhs = problem.lhs, problem.rhs
+    data = lhs.data._replace(dtype=lhs.format.dtype) if lhs.format and lhs.format.dtype else lhs.data
+    terms = {name: (layout := getattr(problem, name)) and _view(name, layout, -1) for name in ("alpha", "bias", "residual")}
+    along_k, field_bits = _reader(problem, tile.format)
+    return KernelConfig(
+        RowsConfig(tile, _view("lhs", data, -1), lhs.scale and _view("lhs_scale", lhs.scale, -1)),
+        WeightConfig(
+            tile, along_k, field_bits,
+            ragged=problem.k * tile.format.bits % 32 != 0 and not tile.is_integer,
+            scale=rhs.scale and _view("rhs_scale", rhs.scale, -2),
+            zero=rhs.zero and _view("rhs_zero", rhs.zero, -2),
+        ),
+        EpilogueConfig(
+            tile.instruction_set, activation=problem.activation, out=ViewConfig("out", problem.out.dtype, (1, 1), True),
+            reports_overflow=tile.is_integer, **terms,
+        ),
+    )  # fmt: skip
+
+
+def _view(name: str, layout: Layout, axis: int) -> ViewConfig:
+    dtype = torch.float8_e8m0fnu if name.endswith("scale") and layout.dtype in E8M0 else layout.dtype
+    return ViewConfig(name, dtype, (layout.axes[-2].block, layout.axes[-1].block), layout.axes[axis].stride == 1)
+
+
+def _reader(problem: Problem, format: Format) -> tuple[bool, int]:
+    """Whether the weight is read along K, and if not, the bits that each column has in a line of memory."""
+    columns, depth = problem.rhs.loaded.axes[-2:]
+    if columns.block == 1 and (depth.stride == 1 or problem.k <= depth.block):
+        return True, 0
+    if columns.stride == 1 or problem.n <= columns.block:
+        return False, depth.block * format.bits
+    raise NoKernelError("the weight is contiguous neither along N, nor along K with its values packed that way")
