@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_layered_mm as lmm
 from tests.op.cases import assert_near
 from tests.op.ranks import LOOPBACK, run_on_ranks
-from torch_layered_mm.op import torch_private
+from torch_layered_mm import torch_private
 
 SCHEMES = [None, "int4-g16", "uint4-g32", "int8-channel", "int8-tensor", "nvfp4", "mxfp4", "nf4-g16", "e4m3-b16x16"]
 

@@ -1,6 +1,6 @@
-"""Where a product is computed: PyTorch operations on the CPU, compiled Triton kernels, or Triton's interpreter."""
+"""Where a product is computed: the CPU's kernels or PyTorch's operations, compiled Triton kernels, or Triton's interpreter."""
 
 from .choice import backend, current_backend
-from .dispatch import execute, quantize_rows
+from .dispatch import execute, quantize_rows, run
 
-__all__ = ["backend", "current_backend", "execute", "quantize_rows"]
+__all__ = ["backend", "current_backend", "execute", "quantize_rows", "run"]

@@ -1,13 +1,13 @@
 """Sends a call to its backend. A repeated call costs one look-up, the allocation and the launch."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..plan.call import Call
+from ..plan.call import TENSORS, Call
 from ..plan.checks import check
 from ..plan.problem import describe
 from ..plan.quantize_setup import has_quantize_kernel, quantize_launch
@@ -17,32 +17,45 @@ from .choice import CPU_BACKENDS, current_backend
 from .planning import allows_tf32, choose_plan
 
 
-def execute(*tensors: Any, **options: Any) -> Tensor:
+def execute(
+    *tensors: Any,
+    lhs_scheme: str | None = None,
+    rhs_scheme: str | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    strategy: str | None = None,
+) -> Tensor:
     """The operator's implementation on every device. It takes the schema's arguments."""
-    return run(tensors, options)
+    given = [tensor for tensor in tensors if tensor is not None]
+    return run(tensors, given, (lhs_scheme, rhs_scheme, activation, out_dtype, strategy), False)
 
 
-def run(tensors: Sequence[Any], options: Mapping[str, Any], rhs_by_rows: bool = False) -> Tensor:
-    """With `rhs_by_rows`, the parts of the rhs are (N, K) as a layer holds them, which saves transposing each."""
+def run(tensors: Sequence[Any], given: Sequence[Tensor], options: tuple[Any, ...], rhs_by_rows: bool) -> Tensor:
+    """`tensors` and `options` are in the schema's order, and `given` holds the tensors that are not None.
+
+    With `rhs_by_rows` the parts of the rhs are (N, K), as a layer holds them, which saves transposing each.
+    """
     backend = current_backend()
+    on_cpu = backend in CPU_BACKENDS and tensors[0].is_cpu
+    kind = backend, rhs_by_rows, options, *map(type, tensors)
     try:
-        if backend in CPU_BACKENDS and tensors[0].is_cpu:
-            layouts, by_rows = cpu.key_of(tensors, options)
-        else:
-            layouts, by_rows = _launch_key(backend, tensors), []
-    except RuntimeError:  # such as a sparse tensor's, which has no strides
+        key = kind, cpu.quick_key(given) if on_cpu else _launch_key(backend, given)
+    except (RuntimeError, IndexError):  # a sparse tensor has no strides, and a number no K
         check(_as_call(options, rhs_by_rows, tensors))
         raise
-    key = backend, rhs_by_rows, layouts, *options.items()
     prepared = cache.find(key)
     if prepared is None:
-        as_call = functools.partial(_as_call, dict(options), rhs_by_rows)
-        prepared = cache.remember(key, prepare(as_call(tensors), backend, by_rows, as_call))
+        as_call = functools.partial(_as_call, options, rhs_by_rows)
+        call = as_call(tensors)
+        by_rows = cpu.tensors_by_rows(call) if on_cpu else []
+        if on_cpu and by_rows != [0]:
+            key = kind, cpu.key_of(call, by_rows)
+        prepared = cache.find(key) or cache.remember(key, prepare(call, backend, by_rows, as_call))
     return prepared(tensors)
 
 
 def prepare(call: Call, backend: str, by_rows: Sequence[int], as_call: cpu.AsCall) -> cache.Prepared:
-    """Checks and plans a call, and returns a function that runs it on any tensors that have the same key."""
+    """Checks and plans a call, and returns a function that runs it on any tensors that give the same key."""
     signature = check(call)
     if backend in CPU_BACKENDS and call.lhs.is_cpu:
         return cpu.prepare(call, signature, by_rows, as_call, use_kernels=backend == "auto")
@@ -51,8 +64,8 @@ def prepare(call: Call, backend: str, by_rows: Sequence[int], as_call: cpu.AsCal
     return place.bind(plan, signature.out_shape)
 
 
-def _as_call(options: Mapping[str, Any], rhs_by_rows: bool, tensors: Sequence[Any]) -> Call:
-    call = Call(*tensors, **options)
+def _as_call(options: tuple[Any, ...], rhs_by_rows: bool, tensors: Sequence[Any]) -> Call:
+    call = Call._make((*tensors, *[None] * (len(TENSORS) - len(tensors)), *options))
     if not rhs_by_rows:
         return call
     scale, zero = (None if part is None else part.t() for part in (call.rhs_scale, call.rhs_zero))
@@ -63,10 +76,7 @@ def _launch_key(backend: str, tensors: Sequence[Any]) -> Hashable:
     """Everything that a Triton plan, or its legality, depends on."""
     key: list[Any] = []
     for tensor in tensors:
-        if tensor is None:
-            key.append(None)
-        else:
-            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+        key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
     if tensors[0].dtype is torch.float32 or tensors[1].dtype is torch.float32:
         key.append(allows_tf32())
     if backend == "triton" and tensors[0].is_cpu:

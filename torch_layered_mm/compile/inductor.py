@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from ..op import torch_private
+from .. import torch_private
 from ..op.cache_key import fingerprint
 from .rewrite import rewrite
 

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
-from ..op import torch_private
+from .. import torch_private
 from ..op.library import MM
 from ..op.products import is_one
 from ..plan.call import TENSORS

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidInputError
-from ..op.torch_private import has_hooks
+from ..torch_private import has_hooks
 from ..tensor import QuantizedTensor
 from ..tensor.subclass import parts_of, wrap
 from .convert import saving_hook

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..plan.problem import dtype_name
-from . import torch_private
+from .. import torch_private
 from .library import MM, SCHEMA, library
 
 

@@ -13,9 +13,10 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .. import backends
 from ..plan.call import TENSORS, Call
-from . import derivatives, torch_private
+from .. import torch_private
+from . import derivatives
 from .library import MM, library
-from .torch_private import AFTER_AUTOGRAD, BelowAutograd, DispatchKey, DispatchKeySet, any_requires_grad, in_dual_level
+from ..torch_private import AFTER_AUTOGRAD, BelowAutograd, DispatchKey, DispatchKeySet, any_requires_grad, in_dual_level
 
 # What is left below autograd when no mode, subclass or transform takes part.
 _PLAIN = {DispatchKeySet(key).raw_repr() for key in (DispatchKey.CPU, DispatchKey.CUDA)}
@@ -40,9 +41,9 @@ def _autograd(keys: Any, *tensors: Any, **options: Any) -> Tensor:
 
 def _below_autograd(keys: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
     keys = keys & AFTER_AUTOGRAD
+    if keys.raw_repr() in _PLAIN:
+        return backends.execute(*tensors, **options)  # saves a second trip through the dispatcher
     with BelowAutograd():
-        if keys.raw_repr() in _PLAIN:
-            return backends.execute(*tensors, **options)  # saves a second trip through the dispatcher
         return MM.redispatch(keys, *tensors, **options)
 
 

@@ -8,7 +8,7 @@ import hashlib
 from pathlib import Path
 
 from ..version import __version__
-from . import torch_private
+from .. import torch_private
 
 _ENTRY = "torch.ops.layered.mm"
 

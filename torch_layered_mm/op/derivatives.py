@@ -17,7 +17,7 @@ from torch import Tensor
 from ..errors import UnavailableError
 from ..plan.call import TENSORS, Call
 from ..quant.formats import FLOATS
-from . import torch_private
+from .. import torch_private
 from .library import MM
 from .products import backward_strategy, is_one, sum_to, values_grad
 from .scale_grads import scale_grads

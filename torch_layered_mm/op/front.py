@@ -11,6 +11,9 @@ from ..plan.strategy import Strategy
 from ..quant.formats import FLOATS, INTEGERS
 from ..quant.scheme import Scheme
 from .library import MM
+from .shortcut import shortcut
+
+_TEXT = (str, type(None))
 
 
 def mm(
@@ -35,6 +38,10 @@ def mm(
     It is `torch.ops.layered.mm`, and also takes a number for `alpha` and `Scheme` and `Strategy` objects.
     An operand is dense, a `QuantizedTensor`, or packed codes with their scheme, scale and zero.
     """
+    if lhs_scale is rhs_scale is lhs_zero is rhs_zero is alpha is residual is lhs_scheme is rhs_scheme is None:
+        if out_dtype is None and type(activation) in _TEXT and type(strategy) in _TEXT:
+            if (result := shortcut(lhs, rhs, bias, activation, strategy, False)) is not None:
+                return result
     call = typed_call(
         lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, residual,
         lhs_scheme, rhs_scheme, activation, out_dtype, strategy,

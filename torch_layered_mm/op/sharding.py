@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..plan.call import TENSORS, Call
 from ..plan.checks import check
-from . import torch_private
+from .. import torch_private
 from .library import MM
 
 Axis = int | str  # a batch dimension of the output, "m", "n" or "k"

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..op import torch_private
+from .. import torch_private
 from ..op.late import after_import
 from . import operations  # noqa: F401  (it registers the view that is extended here)
 from .parts import TENSORS, Parts, refusal

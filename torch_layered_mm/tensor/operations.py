@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..op.torch_private import DisableTorchFunctionSubclass, is_tracing
+from ..torch_private import DisableTorchFunctionSubclass, is_tracing
 from ..quant.formats import FLOATS
 from .parts import TENSORS, Parts, concatenated, refusal
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..op.torch_private import is_tracing
+from ..torch_private import is_tracing
 from ..quant.dequantize import dequantize
 from ..quant.packing import pack, unpack
 from ..quant.scheme import Scheme

@@ -10,7 +10,8 @@ from ..errors import InvalidInputError
 from ..op.front import mm
 from ..op.library import MM
 from ..op.sharding import transposed_weight
-from ..op.torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
+from ..op.shortcut import shortcut
+from ..torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
 from ..plan.call import TENSORS, Call
 from ..quant.dequantize import decode_scale
 from ..quant.formats import FLOATS
@@ -27,6 +28,9 @@ def unwrap(call: Call) -> Call:
 
 @handles(FUNCTIONS, torch.ops.layered.mm, MM)
 def _product(*args: Any, **kwargs: Any) -> Tensor:
+    if not kwargs and len(args) in (2, 3):
+        if (result := shortcut(args[0], args[1], args[2] if args[2:] else None, None, None, False)) is not None:
+            return result
     if is_exporting():  # it loses track of a wrapper's parts here, so the wrapper goes into its graph
         with DisableTorchFunctionSubclass():
             return MM(*args, **kwargs)
@@ -55,6 +59,8 @@ def linear(
     strategy: str | None = None,
 ) -> Tensor:
     """`activation(input @ weight.T + bias)`, for any kind of weight. A layer's usual call transposes no wrapper."""
+    if (result := shortcut(input, weight, bias, activation, strategy, True)) is not None:
+        return result
     if isinstance(weight, QuantizedTensor) and not is_tracing() and _is_plain(weight) and weight.codes.dim() == 2:
         codes, scale, zero = weight.codes.t(), weight.scale.t(), None if weight.zero is None else weight.zero.t()
         options: dict[str, Any] = {"rhs_scheme": weight._along_k, "activation": activation, "strategy": strategy}

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import backends
 from ..errors import InvalidInputError
 from ..op.library import library
-from ..op.torch_private import is_exporting
+from ..torch_private import is_exporting
 from ..plan.checks import MAX_RANK
 from ..quant.dequantize import decode_scale
 from ..quant.formats import E8M0, FLOATS, SCALES, STORES

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..op.torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
+from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..plan.call import Operand
 from ..plan.checks import logical_shape
 from ..quant.formats import FLOATS
@@ -113,6 +113,15 @@ class QuantizedTensor(Tensor):
     def dequantize(self) -> Tensor:
         """The values as a new dense tensor of the logical shape and dtype."""
         return torch.ops.aten.dequantize.self(self)  # one node to a tracer
+
+    def _as_rhs(self, lhs: Tensor, bias: Tensor | None, by_rows: bool) -> tuple[tuple[Any, ...], str] | None:
+        """The operator's tensors and this one's scheme, if it is a matrix that needs no more than unwrapping."""
+        codes, factor = self.codes, self.global_scale
+        if self.k_dim != (-1 if by_rows else -2) or self.order is not None or codes.dim() != 2:
+            return None
+        if lhs.dtype not in FLOATS or (factor is not None and factor.dim()):
+            return None
+        return (lhs, codes, bias, None, self.scale, None, self.zero, factor), self._along_k
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         extras = "".join(f", {name}=..." for name in TENSORS[2:] if getattr(self, name) is not None)

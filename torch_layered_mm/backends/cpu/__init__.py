@@ -10,6 +10,6 @@
 """
 
 from .binding import AsCall, prepare
-from .keys import key_of
+from .keys import key_of, quick_key, tensors_by_rows
 
-__all__ = ["AsCall", "key_of", "prepare"]
+__all__ = ["AsCall", "key_of", "prepare", "quick_key", "tensors_by_rows"]

@@ -1,26 +1,29 @@
 """Makes a CPU call's plan a function of its tensors. A repeated call costs an allocation and one native call."""
 
-import math
+import functools
+import operator
 import os
 import struct
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, empty
+from torch import Tensor
 
 from ...errors import InvalidInputError
 from ...plan.call import TENSORS, Call, Signature
 from ...plan.problem import WHOLE, Problem
-from ...quant.dequantize import dequantize
+from ...quant.dequantize import dequantize, values_shape
+from ...torch_private import BelowAutograd
 from . import planner, reference
-from .config import ADDRESSES, NO_MEMORY, KernelConfig
-from .keys import LHS_FACTORS
+from .config import ADDRESSES, DIRECT_ROWS, NO_MEMORY, PANEL, KernelConfig, row_count
 
 Run = Callable[[Sequence[Any]], Tensor]
 AsCall = Callable[[Sequence[Any]], Call]
 
-_CPU = torch.device("cpu")
+LHS_SCALE = TENSORS.index("lhs_scale")
+new_empty, _data_ptr = Tensor.new_empty, Tensor.data_ptr
 
 
 class _Threads:
@@ -45,7 +48,8 @@ def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: A
     by_pytorch = reference.prepare(call, signature)
 
     def in_pytorch(tensors: Sequence[Any]) -> Tensor:
-        return by_pytorch(as_call(tensors), with_rows(signature, tensors[0].shape[:-1]) if by_rows else signature)
+        with BelowAutograd():
+            return by_pytorch(as_call(tensors), with_rows(signature, tensors[0].shape[:-1]) if by_rows else signature)
 
     if not use_kernels:
         return in_pytorch
@@ -58,22 +62,10 @@ def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: A
     if plan.transposed:
         return _transposed(plan, signature, as_call)
 
-    present = [tensor is not None for tensor in call.tensors]
-    if plan.decodes_lhs:
-        present = [is_there and index not in LHS_FACTORS for index, is_there in enumerate(present)]
-    launch, most_rows, out_shape = _launcher(plan, present), plan.most_rows, signature.out_shape
+    launch = _Launch(plan, plan.kernel, signature.out_shape, in_pytorch if by_rows else None).run
     if plan.decodes_lhs or (by_rows and call.lhs_scheme is not None):
-        launch = _with_lhs_ready(launch, plan, as_call)
-    if not by_rows:
-        return lambda tensors: launch(tensors, plan.problem.m, out_shape)
-    columns = out_shape[-1]
-
-    def any_rows(tensors: Sequence[Any]) -> Tensor:
-        *rows, _ = tensors[0].shape
-        m = math.prod(rows)
-        return launch(tensors, m, (*rows, columns)) if 0 < m <= most_rows else in_pytorch(tensors)
-
-    return any_rows
+        return _with_lhs_ready(launch, plan, as_call, in_pytorch)
+    return launch
 
 
 def with_rows(signature: Signature, rows: Sequence[int]) -> Signature:
@@ -91,36 +83,49 @@ def stand_in(call: Call, signature: Signature, by_rows: Sequence[int]) -> tuple[
     return call._replace(**two_rows), with_rows(signature, (2,))
 
 
-Launch = Callable[[Sequence[Any], int, Sequence[int]], Tensor]  # of the tensors, M and the output's shape
+class _Launch:
+    """Runs a kernel. With `other_rows`, M is read from the lhs, and that function takes those that have no kernel."""
 
+    def __init__(
+        self, plan: planner.CpuPlan, kernel: KernelConfig, out_shape: tuple[int, ...], other_rows: Run | None
+    ) -> None:
+        self.plan, self.kernel, self.out_shape, self.other_rows = plan, kernel, out_shape, other_rows
+        self.names = [name for name in TENSORS if name in plan.problem.layouts()]
+        self.pick = operator.itemgetter(*map(TENSORS.index, self.names))
+        self.pack = struct.Struct("=" + "".join("q" if name in self.names else "8x" for name in TENSORS) + "3q").pack
+        self.constants, self.dtype = _constants(plan.problem), plan.problem.out.dtype
+        self.entries: dict[int, Callable[[bytes], int]] = {}
 
-def _launcher(plan: planner.CpuPlan, present: Sequence[bool]) -> Launch:
-    from . import compiler
+    def run(self, tensors: Sequence[Any]) -> Tensor:
+        lhs = tensors[0]
+        if self.other_rows is None:
+            m, out = self.plan.problem.m, new_empty(lhs, self.out_shape, dtype=self.dtype)
+        else:
+            *rows, _ = lhs.shape
+            if not 0 < (m := prod(rows)) <= self.plan.most_rows:
+                return self.other_rows(tensors)
+            out = new_empty(lhs, *rows, self.out_shape[-1], dtype=self.dtype)
+        addresses = [*map(_data_ptr, self.pick(tensors))]
+        if 0 in addresses:
+            name = self.names[addresses.index(0)]
+            raise InvalidInputError(f"{name} has no memory, as its storage was freed; expected a tensor with data")
+        entry = self.entries.get(m if m <= DIRECT_ROWS else PANEL) or self._compile(m)
+        status = entry(self.pack(*addresses, _data_ptr(out), m, _threads.lost) + self.constants)
+        return self._mend(out, status, tensors) if status else out
 
-    pack = struct.Struct("=" + "".join("q" if is_there else "8x" for is_there in present) + "3q").pack
-    constants, dtype = _constants(plan.problem), plan.problem.out.dtype
+    def _compile(self, m: int) -> Callable[[bytes], int]:
+        from .compiler import compile_kernel
 
-    def for_kernel(kernel: KernelConfig, again: Launch | None) -> Launch:
-        entries: dict[int, compiler.Entry] = {}
+        return self.entries.setdefault(row_count(m), compile_kernel(self.kernel, row_count(m)))
 
-        def launch(tensors: Sequence[Any], m: int, shape: Sequence[int]) -> Tensor:
-            rows = planner.row_count(m)
-            entry = entries.get(rows) or entries.setdefault(rows, compiler.compile_kernel(kernel, rows))
-            addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
-            if 0 in addresses:
-                name = [name for name, is_there in zip(TENSORS, present, strict=True) if is_there][addresses.index(0)]
-                raise InvalidInputError(f"{name} has no memory, as its storage was freed; expected a tensor with data")
-            out = empty(*shape, dtype=dtype, device=_CPU) if shape else empty((), dtype=dtype, device=_CPU)
-            status = entry(pack(*addresses, out.data_ptr(), m, _threads.lost) + constants)
-            if not status:
-                return out
-            if status & NO_MEMORY or again is None:
-                raise MemoryError(f"no memory for the kernel's copy of the lhs's rows, with K = {plan.problem.k}")
-            return torch.where(out.isnan(), again(tensors, m, shape), out)  # the other outputs keep their bits
+    def _mend(self, out: Tensor, status: int, tensors: Sequence[Any]) -> Tensor:
+        if status & NO_MEMORY:
+            raise MemoryError(f"no memory for the kernel's copy of the lhs's rows, with K = {self.plan.problem.k}")
+        return torch.where(out.isnan(), self._in_float32.run(tensors), out)  # the other outputs keep their bits
 
-        return launch
-
-    return for_kernel(plan.kernel, for_kernel(plan.in_float32, None))
+    @functools.cached_property
+    def _in_float32(self) -> "_Launch":
+        return _Launch(self.plan, self.plan.in_float32, self.out_shape, self.other_rows)
 
 
 def _constants(problem: Problem) -> bytes:
@@ -139,31 +144,31 @@ def _constants(problem: Problem) -> bytes:
     return struct.pack(f"={len(fields)}q", *fields)
 
 
-def _with_lhs_ready(launch: Launch, plan: planner.CpuPlan, as_call: AsCall) -> Launch:
+def _with_lhs_ready(launch: Run, plan: planner.CpuPlan, as_call: AsCall, in_pytorch: Run) -> Run:
     """Decodes a quantized lhs that the kernel can't read, or else gives its scales the strides that were planned."""
 
-    def ready(tensors: Sequence[Any], m: int, shape: Sequence[int]) -> Tensor:
-        given = list(tensors)
-        if plan.decodes_lhs:
-            data, scale, zero, scheme = as_call(tensors).rows_by_k("lhs")
-            assert scale is not None and scheme is not None
-            given[0] = dequantize(data, scale, zero, scheme, torch.float32).contiguous()
-            given = [None if index in LHS_FACTORS else tensor for index, tensor in enumerate(given)]
-        else:
-            given[LHS_FACTORS[0]] = given[LHS_FACTORS[0]].contiguous()
-        return launch(given, m, shape)
+    def with_scales(tensors: Sequence[Any]) -> Tensor:
+        return launch([x.contiguous() if index == LHS_SCALE else x for index, x in enumerate(tensors)])
 
-    return ready
+    def with_values(tensors: Sequence[Any]) -> Tensor:
+        data, scale, zero, scheme = as_call(tensors).rows_by_k("lhs")
+        assert scale is not None and scheme is not None
+        if not 0 < prod(values_shape(data, scheme)) <= plan.most_rows * plan.problem.k * plan.problem.batches:
+            return in_pytorch(tensors)
+        with BelowAutograd():
+            return launch([dequantize(data, scale, zero, scheme, torch.float32).contiguous(), *tensors[1:]])
+
+    return with_values if plan.decodes_lhs else with_scales
 
 
 def _transposed(plan: planner.CpuPlan, signature: Signature, as_call: AsCall) -> Run:
     problem = plan.problem
-    launch = _launcher(plan, [name in problem.layouts() for name in TENSORS])
+    launch = _Launch(plan, plan.kernel, (*problem.batch, problem.m, problem.n), None)
 
     def run(tensors: Sequence[Any]) -> Tensor:
         call = as_call(tensors)
-        swapped = Call(call.rhs, call.lhs, rhs_scale=call.lhs_scale, rhs_zero=call.lhs_zero)
-        sums = launch(swapped.tensors, problem.m, (*problem.batch, problem.m, problem.n))
-        return reference.finish(sums.mT.contiguous(), call, signature)
+        sums = launch.run(Call(call.rhs, call.lhs, rhs_scale=call.lhs_scale, rhs_zero=call.lhs_zero))
+        with BelowAutograd():
+            return reference.finish(sums.mT.contiguous(), call, signature)
 
     return run

@@ -11,6 +11,7 @@ from ...plan.call import TENSORS
 from ...quant.formats import Format
 
 DEPTH = 128  # values of K in one stage
+DIRECT_ROWS = 4  # up to here, rows multiply the weights as they are decoded
 PANEL = 0  # in place of a count of rows: any number of them, against a decoded panel
 
 # A kernel takes one array of int64, with these fields. Strides are in bytes.
@@ -23,6 +24,11 @@ BATCH_FIELDS = ("size", *(f"{x}_{what}" for x in ADDRESSES for what in ("block",
 # Bits of a kernel's result.
 NOT_FINITE = 1  # integer multiplicands couldn't hold some sums, and NaN stands in their outputs
 NO_MEMORY = 2
+
+
+def row_count(m: int) -> int:
+    """Which kernel multiplies M rows."""
+    return m if m <= DIRECT_ROWS else PANEL
 
 
 class ViewConfig(NamedTuple):

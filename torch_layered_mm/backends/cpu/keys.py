@@ -1,43 +1,53 @@
 """Which CPU calls share a plan: those that differ only in how many rows they have."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Hashable, Sequence
 
-from ...plan.call import TENSORS
+from torch import Tensor
+
+from ...plan.call import TENSORS, Call
 from ...quant.scheme import Scheme
 
 LHS_FACTORS = TENSORS.index("lhs_scale"), TENSORS.index("lhs_zero")
-_OF_RHS = frozenset(index for index, name in enumerate(TENSORS) if name.startswith("rhs"))
+
+_describe, _stride = operator.attrgetter("shape", "dtype", "is_cpu"), Tensor.stride
 
 
-def key_of(tensors: Sequence[Any], options: Mapping[str, Any]) -> tuple[Hashable, list[int]]:
-    """All that the checks and the plan depend on, and the positions of the tensors whose rows it leaves out."""
-    lhs = tensors[0]
-    shape, scheme = lhs.shape, options.get("lhs_scheme")
-    if len(shape) < 2 or tensors[1].dim() != 2 or not lhs.is_contiguous():
-        return _exact_key(tensors), []
-    key, by_rows = [len(shape), shape[-1], lhs.dtype], [0]
-    for index in range(1, len(tensors)):
-        if (tensor := tensors[index]) is None:
-            key.append(None)
-        elif index in _OF_RHS or tensor.dim() < 2:
-            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu
-        elif tensor.shape[:-1] == shape[:-1] and (index in LHS_FACTORS or tensor.is_contiguous()):
-            key += tensor.shape[-1], tensor.dtype, tensor.is_cpu
-            by_rows.append(index)
-        else:
-            return _exact_key(tensors), []
-    if scheme is not None and not (LHS_FACTORS[0] in by_rows and options.get("rhs_scheme") and _is_by_rows(scheme)):
-        return _exact_key(tensors), []
-    return tuple(key), by_rows
+def quick_key(given: Sequence[Tensor]) -> Hashable:
+    """The key of a call in which the lhs alone has rows. No other kind of call is ever stored under it."""
+    lhs, *others = given
+    shape = lhs.shape
+    return len(shape), shape[-1], lhs.dtype, lhs.is_contiguous(), *map(_describe, others), *map(_stride, others)
 
 
-def _exact_key(tensors: Sequence[Any]) -> Hashable:
-    return tuple(None if x is None else (x.shape, x.stride(), x.dtype, x.is_cpu) for x in tensors)
+def key_of(call: Call, by_rows: Sequence[int]) -> Hashable:
+    """All that the checks and the plan depend on, without the rows of the tensors at the positions `by_rows`."""
+    return tuple(
+        (x.dim(), x.shape[-1], x.dtype, x.is_cpu) if index in by_rows else (_describe(x), x.stride())
+        for index, x in enumerate(call.tensors)
+        if x is not None
+    )
+
+
+def tensors_by_rows(call: Call) -> list[int]:
+    """The positions of the tensors that have a row for each of the lhs's. Empty if more than they depends on M."""
+    if call.lhs.dim() < 2 or call.rhs.dim() != 2:
+        return []
+    found, rows = [], call.lhs.shape[:-1]
+    for index, tensor in enumerate(call.tensors):
+        if tensor is None or tensor.dim() < 2 or TENSORS[index].startswith("rhs"):
+            continue
+        if tensor.shape[:-1] != rows or not (index in LHS_FACTORS or tensor.is_contiguous()):
+            return []
+        found.append(index)
+    if call.lhs_scheme is not None:
+        is_activations = call.rhs_scheme is not None and LHS_FACTORS[0] in found
+        return found if is_activations and _scales_each_row(call.lhs_scheme) else []
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_by_rows(text: str) -> bool:
+def _scales_each_row(text: str) -> bool:
     scheme = Scheme.parse(text, "lhs_scheme")
     return scheme.block[:-1] == (1,) and not scheme.mn

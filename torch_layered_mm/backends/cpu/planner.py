@@ -9,12 +9,11 @@ import torch
 from ...plan.call import Call, Signature
 from ...plan.problem import MAX_EXTENT, Layout, Problem, Side, describe, dtype_name
 from ...quant.formats import E8M0, FLOAT8S, Format
-from .config import DEPTH, PANEL, EpilogueConfig, KernelConfig, RowsConfig, TileConfig, ViewConfig, WeightConfig
+from .config import DEPTH, EpilogueConfig, KernelConfig, RowsConfig, TileConfig, ViewConfig, WeightConfig
 
 if TYPE_CHECKING:
     from .compiler import Processor
 
-DIRECT_ROWS = 4  # up to here, rows multiply the weights as they are decoded
 MIN_SPAN = 16  # shorter sums don't repay scaling each of them
 MIN_DENSE_COLUMNS = 16  # with fewer, most lanes would idle
 MAX_DECODED_VALUES = 2**24  # of an lhs that is decoded before the kernel runs
@@ -43,11 +42,6 @@ class CpuPlan:
     decodes_lhs: bool  # PyTorch decodes the lhs to float32 first
     most_rows: float
     beyond: str  # why PyTorch takes more rows than that
-
-
-def row_count(m: int) -> int:
-    """Which kernel multiplies M rows."""
-    return m if m <= DIRECT_ROWS else PANEL
 
 
 def host() -> "Processor":

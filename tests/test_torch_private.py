@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from torch_layered_mm.op import autograd, torch_private
+from torch_layered_mm import torch_private
+from torch_layered_mm.op import autograd
 
 
 @pytest.mark.parametrize("name", torch_private.LAZY)
@@ -15,7 +16,7 @@ def test_every_lazy_name_is_still_there(name):
 
 def test_no_other_module_uses_a_private_name():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)\w+|from torch\S* import .*\b_[a-zA-Z]")
-    package = Path(torch_private.__file__).parents[1]
+    package = Path(torch_private.__file__).parent
     found = [
         f"{path.relative_to(package)}: {line.strip()}"
         for path in package.rglob("*.py")

@@ -29,6 +29,22 @@ def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+_included_keys = torch._C._dispatch_tls_local_include_set
+_IDLE = {  # what a thread includes outside and inside `inference_mode`, with no mode, transform or tracer active
+    (DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)).raw_repr(),
+    DispatchKeySet(DispatchKey.BackendSelect).raw_repr(),
+}
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_has_autocast = torch._C._is_any_autocast_enabled
+_has_profiler = torch._C._autograd._profiler_enabled
+
+
+def is_dispatch_plain() -> bool:
+    """Whether nothing on this thread would see or change a call on its way through the dispatcher."""
+    is_watched = _has_function_mode() or _has_autocast() or _has_profiler() or forward_ad._current_level >= 0
+    return not is_watched and _included_keys().raw_repr() in _IDLE
+
+
 def mutates(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
