@@ -37,7 +37,7 @@ class ViewConfig(NamedTuple):
     name: str
     dtype: torch.dtype
     blocks: tuple[int, int]
-    contiguous: bool  # along the axis that vectors follow
+    contiguous: tuple[bool, bool]
 
 
 class TileConfig(NamedTuple):

@@ -132,26 +132,27 @@ def _row_limit(problem: Problem, processor: "Processor", decodes_lhs: bool) -> t
 def _configure(problem: Problem, tile: TileConfig) -> KernelConfig:
     lhs, rhs = problem.lhs, problem.rhs
     data = lhs.data._replace(dtype=lhs.format.dtype) if lhs.format and lhs.format.dtype else lhs.data
-    terms = {name: (layout := getattr(problem, name)) and _view(name, layout, -1) for name in ("alpha", "bias", "residual")}
+    terms = {name: (layout := getattr(problem, name)) and _view(name, layout) for name in ("alpha", "bias", "residual")}
     along_k, field_bits = _reader(problem, tile.format)
     return KernelConfig(
-        RowsConfig(tile, _view("lhs", data, -1), lhs.scale and _view("lhs_scale", lhs.scale, -1)),
+        RowsConfig(tile, _view("lhs", data), lhs.scale and _view("lhs_scale", lhs.scale)),
         WeightConfig(
             tile, along_k, field_bits,
             ragged=problem.k * tile.format.bits % 32 != 0 and not tile.is_integer,
-            scale=rhs.scale and _view("rhs_scale", rhs.scale, -2),
-            zero=rhs.zero and _view("rhs_zero", rhs.zero, -2),
+            scale=rhs.scale and _view("rhs_scale", rhs.scale),
+            zero=rhs.zero and _view("rhs_zero", rhs.zero),
         ),
         EpilogueConfig(
-            tile.instruction_set, activation=problem.activation, out=ViewConfig("out", problem.out.dtype, (1, 1), True),
+            tile.instruction_set, activation=problem.activation, out=ViewConfig("out", problem.out.dtype, (1, 1), (False, True)),
             reports_overflow=tile.is_integer, **terms,
         ),
     )  # fmt: skip
 
 
-def _view(name: str, layout: Layout, axis: int) -> ViewConfig:
+def _view(name: str, layout: Layout) -> ViewConfig:
     dtype = torch.float8_e8m0fnu if name.endswith("scale") and layout.dtype in E8M0 else layout.dtype
-    return ViewConfig(name, dtype, (layout.axes[-2].block, layout.axes[-1].block), layout.axes[axis].stride == 1)
+    rows, columns = layout.axes[-2:]
+    return ViewConfig(name, dtype, (rows.block, columns.block), (rows.stride == 1, columns.stride == 1))
 
 
 def _reader(problem: Problem, format: Format) -> tuple[bool, int]:

@@ -15,9 +15,7 @@ from .views import TASK_FIELDS, Struct, call_at
 
 STRIP_ROWS = (48, 256)  # enough to repay decoding the weight again for each strip
 STRIP_BYTES = 4 << 20  # of records, within those rows
-CACHED_BYTES = 256 << 10  # records that a core's own cache holds beside the weights
-BLOCK_COLUMNS = 128  # that share each stage of records, when those exceed the cache
-BLOCK_COLUMNS_ALONG_N = 512  # so that codes are read in long lines
+BLOCK_COLUMNS = 1024  # of a weight that is contiguous along N, which is then read in long lines
 THREAD_WORK = 1 << 18  # the least that is worth a thread, in weights times (rows + 3)
 
 _SHARED_FIELDS = ("call", "status", "rows", "strips", "tiles")
@@ -59,7 +57,7 @@ def _generate_worker(b: Builder, name: str, config: WeightConfig, layers: Layers
     shared, task = Struct(address, _SHARED_FIELDS), Struct(b.stack(8 * len(TASK_FIELDS)), TASK_FIELDS)
     call, rows, strips, tiles = call_at(shared["call"]), shared["rows"], shared["strips"], shared["tiles"]
     records = rows * _row_bytes(call, config)
-    block = b.select(records > CACHED_BYTES, BLOCK_COLUMNS, width) if config.along_k else b.index(BLOCK_COLUMNS_ALONG_N)
+    block = b.index(width if config.along_k else BLOCK_COLUMNS)
     stage, totals = StageLayout(config).size, 4 * rows * block
 
     scratch = b.call("malloc", I64, LINE + stage + totals + records)

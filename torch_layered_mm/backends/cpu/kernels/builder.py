@@ -152,6 +152,11 @@ class Builder:
         low, high = self.concatenate(parts[: len(parts) // 2]), self.concatenate(parts[len(parts) // 2 :])
         return low.pick(range(2 * low.count), high)
 
+    def opaque(self, value: Value, register: str = "r") -> Value:
+        """The same value, in a register of this class. LLVM can't see through it, and so leaves its arithmetic be."""
+        kind = ir.FunctionType(value.type, [value.type])
+        return Value(self, self.ir.asm(kind, "", f"={register},0", [value.raw], False))
+
     # Memory. Nothing is assumed of an address's alignment.
 
     def _pointer(self, address: Value) -> Value:
@@ -166,9 +171,10 @@ class Builder:
     def set_bits(self, address: Value, bits: Value) -> None:
         self.ir.atomic_rmw("or", self._pointer(address).raw, bits.raw, "monotonic")
 
-    def prefetch(self, address: Value) -> None:
-        """Into the second-level cache. Any address will do: a prefetch never faults."""
-        self.call("llvm.prefetch.p0", VOID, self._pointer(address), *(self.constant(I32, flag) for flag in (0, 2, 1)))
+    def prefetch(self, address: Value, level: int = 2) -> None:
+        """Into that level of the cache. Any address will do: a prefetch never faults."""
+        flags = (self.constant(I32, flag) for flag in (0, 4 - level, 1))  # to read, its locality, data
+        self.call("llvm.prefetch.p0", VOID, self._pointer(address), *flags)
 
     def stack(self, size: int) -> Value:
         """The address of a few bytes that last until the function returns."""

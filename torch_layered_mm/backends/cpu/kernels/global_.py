@@ -6,6 +6,7 @@ tile of rows at a time. Both do the same operations in the same order, so a row'
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..config import DEPTH, PANEL, WeightConfig
 from .builder import F32, I32, I64, Builder, Value, cdiv, vector
@@ -21,6 +22,14 @@ RUN_STEPS = 8  # steps in the unrolled body of the innermost loop
 Weights = Callable[[Value], Iterator[tuple[Value, ...]]]
 
 
+class Fetch(NamedTuple):
+    """Bytes to prefetch during a multiplication."""
+
+    address: Value
+    size: Value | int
+    at_most: int
+
+
 def generate(name: str, config: WeightConfig, row_count: int) -> Builder:
     """`row_count` is the exact number of rows, or PANEL."""
     b, isa = Builder(), INSTRUCTION_SETS[config.tile.instruction_set]
@@ -29,27 +38,26 @@ def generate(name: str, config: WeightConfig, row_count: int) -> Builder:
     rows, tiles = b.index(row_count or task["rows"]), cdiv(columns, isa.columns)
     records, totals, layout = task["records"], task["totals"], reader.layout
     b.call("memset", I64, totals, b.constant(I32, 0), tiles * rows * layout.row)
+    half, record = layout.code_bytes // 2, record_bytes(config.tile)
     next_block = reader.codes + (first_column + columns) * reader.stride
-    row_tiles = cdiv(rows, isa.rows) if row_count == PANEL else b.index(1)
-    pace = layout.code_bytes // row_tiles
+    share = layout.code_bytes // cdiv(rows, isa.rows)
 
     with b.loop(0, k, DEPTH) as k0, b.loop(0, tiles) as tile:
-        depth = b.minimum(k - k0, DEPTH)
-        reader.read(first_column + tile * isa.columns, k0, depth)
+        column, depth = first_column + tile * isa.columns, b.minimum(k - k0, DEPTH)
         stage = _Stage(config, reader, depth)
-        stage_records = records + k0 // DEPTH * rows * record_bytes(config.tile)
-        tile_totals = totals + tile * rows * layout.row
-        # The next block's codes are fetched in the order of memory, and evenly, as each stage is multiplied.
-        ahead = next_block + (k0 // DEPTH * tiles + tile) * layout.code_bytes if config.along_k else None
+        stage_records, tile_totals = records + k0 // DEPTH * rows * record, totals + tile * rows * layout.row
+        # Each stage fetches as much of the next block, in the order of memory and spread over all of its own work.
+        ahead = next_block + (k0 // DEPTH * tiles + tile) * layout.code_bytes
         if row_count != PANEL:
-            stage.multiply(stage.decoded, row_count, stage_records, tile_totals, ahead, b.index(layout.code_bytes))
+            reader.read(column, k0, depth, ahead)
+            stage.multiply(stage.decoded, row_count, stage_records, tile_totals, Fetch(ahead + half, half, half))
         else:
+            reader.read(column, k0, depth, None)
             stage.fill_panel()
             for count, first, stop in _row_tiles(rows, isa.rows):
                 with b.when(first < stop), b.loop(first, stop, count) as row:
-                    place = stage_records + row * record_bytes(config.tile), tile_totals + row * layout.row
-                    share = None if ahead is None else ahead + row // isa.rows * pace
-                    stage.multiply(stage.from_panel, count, *place, share, pace)
+                    fetch = Fetch(ahead + row // isa.rows * share, share, layout.code_bytes)
+                    stage.multiply(stage.from_panel, count, stage_records + row * record, tile_totals + row * layout.row, fetch)
     b.finish()
     return b
 
@@ -57,7 +65,7 @@ def generate(name: str, config: WeightConfig, row_count: int) -> Builder:
 def _row_tiles(rows: Value, tallest: int) -> Iterator[tuple[int, Value, Value]]:
     """Whole tiles, and then shorter ones for what is left: the height, the first row and the end of each kind."""
     first = rows.b.index(0)
-    for count in dict.fromkeys((tallest, tallest // 2, 1)):
+    for count in dict.fromkeys((tallest, 4, 2, 1)):
         stop = rows - (rows - first) % count
         yield count, first, stop
         first = stop
@@ -69,6 +77,7 @@ class _Stage:
     def __init__(self, config: WeightConfig, reader: Reader, depth: Value) -> None:
         self.b, self.config, self.tile, self.depth = depth.b, config, config.tile, depth
         self.isa, self.layout, self.memory = reader.isa, reader.layout, reader.stage
+        self.scales, self.zeros = reader.scales, reader.zeros
         self.dot, self.parts = dot_of(self.tile), range(0, self.layout.row, 4 * self.isa.lanes)
         self.per_word, self.per_step = 32 // self.tile.format.bits, 4 // self.tile.multiplicand.itemsize
         self.floats = vector(F32, self.isa.lanes)
@@ -92,8 +101,8 @@ class _Stage:
         config, layout = self.config, self.layout
         for position, values in enumerate(steps):
             if position % layout.group == 0:
-                zeros = config.zero and self._factors(layout.zeros, offset + position)
-                scales = config.scale and self._factors(layout.scales, offset + position)
+                zeros = self.zeros and self.zeros.at(offset + position)
+                scales = self.scales and self.scales.at(offset + position)
             if zeros:
                 values = tuple(value - zero for value, zero in zip(values, zeros, strict=True))
             if scales:
@@ -102,10 +111,6 @@ class _Stage:
                 inside = (offset + position).to(I32).splat(self.isa.lanes) < self.depth.to(I32).splat(self.isa.lanes)
                 values = tuple(self.b.select(inside, value, 0) for value in values)
             yield values
-
-    def _factors(self, part: int, offset: Value) -> list[Value]:
-        row = self.memory + offset // self.layout.group * self.layout.row
-        return [self.b.load(self.floats, row + (part + at)) for at in self.parts]
 
     def _panel_places(self, offset: Value) -> Iterator[list[Value]]:
         first = self.memory + offset // self.per_step * self.layout.row
@@ -122,20 +127,20 @@ class _Stage:
         for places in self._panel_places(offset):
             yield tuple(self.b.load(self.multiplicands, place) for place in places)
 
-    def multiply(
-        self, weights: Weights, rows: int, records: Value, totals: Value, ahead: Value | None, fetch: Value
-    ) -> None:
-        """Adds the stage's products for `rows` rows to their totals, and prefetches `fetch` bytes from `ahead` on."""
+    def multiply(self, weights: Weights, rows: int, records: Value, totals: Value, fetch: Fetch) -> None:
+        """Adds the stage's products for `rows` rows to their totals."""
         b, tile = self.b, self.tile
         row_records = [records + row * record_bytes(tile) for row in range(rows)]
         with b.loop(0, self.depth, tile.span) as first:
             headers = [record + header_at(tile, first // tile.span) for record in row_records]
             sums = [start for start in map(self._start, headers) for _ in self.parts]
             with b.loop(first, b.minimum(first + tile.span, self.depth), self.run, sums) as offset:
-                if ahead is not None:
-                    share = ahead + offset * (fetch // DEPTH)
-                    for line in range(0, self.layout.code_bytes * self.run // DEPTH, LINE):
-                        b.prefetch(share + line)
+                for line in range(0, fetch.at_most * self.run // DEPTH, LINE) if self.config.along_k else ():
+                    b.prefetch(fetch.address + offset * (fetch.size // DEPTH) + line)
+                if weights == self.from_panel:  # many rows' records exceed the cache, so fetch the next tile's
+                    size = rows * record_bytes(tile)
+                    for line in range(0, size * self.run // DEPTH, LINE):
+                        b.prefetch(records + offset * (size // DEPTH) + (size + line), level=1)
                 sums[:] = self._run(sums, weights(offset), records + offset * tile.multiplicand.itemsize, rows)
             self._add_to_totals(sums, headers, first, totals)
 
@@ -159,7 +164,8 @@ class _Stage:
     def _add_to_totals(self, sums: list[Value], headers: list[Value], offset: Value, totals: Value) -> None:
         b, lanes, layout = self.b, self.isa.lanes, self.layout
         if self.tile.is_integer:
-            scales, zeros = self._factors(layout.scales, offset), self.config.zero and self._factors(layout.zeros, offset)
+            assert self.scales is not None
+            scales, zeros = self.scales.at(offset), self.zeros and self.zeros.at(offset)
         for (row, part), value in zip(itertools.product(range(len(headers)), range(len(self.parts))), sums, strict=True):
             place = totals + (row * layout.row + self.parts[part])
             if not self.tile.is_integer:

@@ -8,9 +8,10 @@ Whatever the stored layout, the stage holds 32-bit words of consecutive codes al
 """
 
 import math
+from collections.abc import Iterator
 
 from ..config import DEPTH, ViewConfig, WeightConfig
-from .builder import I32, I64, Value, cdiv, ir, vector
+from .builder import F32, I32, I64, Value, cdiv, ir, vector
 from .stage import interleave
 from .tile import INSTRUCTION_SETS
 from .views import Struct, View
@@ -34,37 +35,94 @@ class StageLayout:
         self.size = self.edge + self.code_bytes + LINE
 
 
+class Factors:
+    """The scales, or the zeros, of a stage."""
+
+    def __init__(self, config: ViewConfig, reader: "Reader", call: Struct, task: Struct, place: int) -> None:
+        self.b, self.isa, self.layout, self.staged = reader.b, reader.isa, reader.layout, reader.stage + place
+        # In a backward pass each position of K has a factor, which a vector's columns share. Those are staged as
+        # [vector][position], and broadcast when they are used.
+        self.by_position = config.blocks[0] % self.isa.lanes == 0 and config.blocks[1] == 1
+        self.n = call["n"]
+        self.view = View(config, call, task, *((1, call["k"]) if self.by_position else (0, self.n)))
+
+    def read(self, column: Value, k0: Value, depth: Value) -> None:
+        b, isa, view, group = self.b, self.isa, self.view, self.layout.group
+        if self.by_position:
+            with b.loop(0, depth, 16) as offset:
+                for part in range(isa.vectors):
+                    first = b.minimum(column + part * isa.lanes, self.n - 1)
+                    b.store(self.staged + 4 * (offset + part * DEPTH), view.load(first, k0 + offset, count=16))
+            return
+        with b.loop(0, depth, group) as offset:
+            b.prefetch(view.address(column + 2 * isa.columns, k0 + offset))
+            for first in range(0, isa.columns, isa.lanes):
+                values = view.load(column + first, k0 + offset, count=isa.lanes)
+                b.store(self.staged + offset // group * self.layout.row + first * 4, values)
+
+    def at(self, offset: Value) -> list[Value]:
+        """For each vector of the tile, at an offset along K."""
+        b, lanes, parts = self.b, self.isa.lanes, range(self.isa.vectors)
+        if self.by_position:
+            return [b.load(F32, self.staged + 4 * offset + 4 * part * DEPTH).splat(lanes) for part in parts]
+        row = self.staged + offset // self.layout.group * self.layout.row
+        return [b.load(vector(F32, lanes), row + 4 * part * lanes) for part in parts]
+
+
 class Reader:
     def __init__(self, config: WeightConfig, call: Struct, task: Struct) -> None:
         self.b, self.config, self.layout = call.address.b, config, StageLayout(config)
         self.isa, self.bits = INSTRUCTION_SETS[config.tile.instruction_set], config.tile.format.bits
         self.stage, self.codes = task["stage"], task["rhs"]
+        self.first_column, self.columns = task["first_column"], task["columns"]
         self.end = self.codes + call["rhs_bytes"]
         self.stride = call["rhs_stride0" if config.along_k else "rhs_stride1"]  # between lines of memory
-        parts: list[tuple[ViewConfig | None, int]] = [(config.scale, self.layout.scales), (config.zero, self.layout.zeros)]
-        self.factors = [(View(part, call, task, axis=0, size=call["n"]), at) for part, at in parts if part]
+        self.scales = config.scale and Factors(config.scale, self, call, task, self.layout.scales)
+        self.zeros = config.zero and Factors(config.zero, self, call, task, self.layout.zeros)
 
-    def read(self, column: Value, k0: Value, depth: Value) -> None:
-        (self._read_along_k if self.config.along_k else self._read_along_n)(column, k0, depth)
-        if self.factors:
-            self._read_factors(column, k0, depth)
+    def read(self, column: Value, k0: Value, depth: Value, ahead: Value | None) -> None:
+        """Along K and with `ahead`, it also prefetches half as many bytes as it reads, from there on."""
+        if self.config.along_k:
+            self._read_along_k(column, k0, depth, ahead)
+        else:
+            self._read_along_n(column, k0, depth)
+        for factors in filter(None, (self.scales, self.zeros)):
+            factors.read(column, k0, depth)
 
-    def _read_along_k(self, column: Value, k0: Value, depth: Value) -> None:
+    def _read_along_k(self, column: Value, k0: Value, depth: Value, ahead: Value | None) -> None:
         """Each column's words are contiguous, so squares of them are transposed in registers."""
-        b, lanes, row = self.b, self.isa.lanes, self.layout.row
+        b, isa, row = self.b, self.isa, self.layout.row
         side = min(LINE, DEPTH * self.bits // 8)
         length = cdiv(depth * self.bits, 8 * side) * side
-        source, stride = self._readable(self.codes + column * self.stride + k0 * self.bits // 8, self.isa.columns, length)
-        with b.loop(0, self.isa.columns, lanes) as first, b.loop(0, length, side) as offset:
-            corner, target = source + first * stride + offset, self.stage + offset // 4 * row + first * 4
-            # A column's line is used up at once: with a stride of 4 KiB, those of 16 columns would evict each other.
+        source, stride = self._readable(self.codes + column * self.stride + k0 * self.bits // 8, isa.columns, length)
+        with b.loop(0, length, side) as offset:
+            line = source + offset
+            for first in range(0, isa.columns, isa.lanes):
+                lines = []
+                for _ in range(isa.lanes):  # stepping one pointer beats LLVM's choice, a spilled one for each column
+                    lines.append(line := b.opaque(line))
+                    line += stride
+                for index, word in enumerate(self._transposed(lines, side)):
+                    b.store(self.stage + offset // 4 * row + (index * row + first * 4), word)
+                    done = first * side + index * 4 * isa.lanes  # bytes of this square
+                    if ahead is not None and done % (2 * LINE) == 0:
+                        b.prefetch(ahead + offset * (isa.columns // 2) + done // 2)
+
+    def _transposed(self, lines: list[Value], size: int) -> Iterator[Value]:
+        """Word i of every line, for each i. Loads do the first step of it, as each fills half a vector."""
+        b, lanes = self.b, self.isa.lanes
+        piece = vector(I32, max(lanes // 2, 4))
+        for at in range(0, size, 4 * piece.count):
             quads = []
             for i in range(4):
-                lines = [corner + stride * at for at in range(i, lanes, 4)]
-                quads.append([b.concatenate([b.load(vector(I32, 4), x + at) for x in lines]) for at in range(0, side, 16)])
-            words = (word for four in zip(*quads, strict=True) for word in interleave(list(four), 32))
-            for index, word in enumerate(words):
-                b.store(target + index * row, word)
+                pieces = [b.load(piece, line + at) for line in lines[i::4]]
+                whole = b.concatenate(pieces)
+                quads.append([
+                    whole.pick(j * piece.count + quad + w for j in range(len(pieces)) for w in range(4))
+                    for quad in range(0, piece.count, 4)
+                ])
+            for four in zip(*quads, strict=True):
+                yield from interleave(list(four), 32)
 
     def _read_along_n(self, column: Value, k0: Value, depth: Value) -> None:
         """A line of memory holds a field for each column, and those of a few lines make a word."""
@@ -72,10 +130,17 @@ class Reader:
         lines_per_word, words = 32 // field, cdiv(depth * self.bits, 32)
         start = self.codes + k0 * self.bits // field * self.stride + column * field // 8
         source, stride = self._readable(start, words * lines_per_word, b.index(self.isa.columns * field // 8))
-        with b.loop(0, words) as index:
+        # The block's next stages are fetched in the order of memory, an equal share with each tile of this one.
+        width, step = cdiv(self.columns, self.isa.columns) * self.isa.columns * field // 8, min(LINE, 4 * self.isa.columns)
+        skipped = (column - self.first_column) * (DEPTH * self.bits // 8)
+        next_line = (k0 + DEPTH) * self.bits // field + skipped // width
+        cursor = [self.codes + next_line * self.stride + self.first_column * field // 8, skipped % width]
+        with b.loop(0, words, carried=cursor) as index:
             lines = [source + (index * lines_per_word + at) * stride for at in range(lines_per_word)]
-            for line in lines:
-                b.prefetch(line + 2 * LINE)
+            for _ in range(4 * self.isa.columns // step):
+                b.prefetch(cursor[0] + cursor[1])
+                is_done = cursor[1] + step >= width
+                cursor[:] = b.select(is_done, cursor[0] + self.stride, cursor[0]), b.select(is_done, 0, cursor[1] + step)
             for first in range(0, self.isa.columns, lanes):
                 word = b.constant(vector(I32, lanes), 0)
                 for at, line in enumerate(lines):
@@ -106,12 +171,3 @@ class Reader:
                     b.call("memcpy", I64, edge + index * length, line, b.minimum(length, self.end - line))
             source[:] = edge, length
         return source
-
-    def _read_factors(self, column: Value, k0: Value, depth: Value) -> None:
-        b, isa, group = self.b, self.isa, self.layout.group
-        with b.loop(0, depth, group) as offset:
-            for view, part in self.factors:
-                b.prefetch(view.address(column + 2 * isa.columns, k0 + offset))
-                for first in range(0, isa.columns, isa.lanes):
-                    values = view.load(column + first, k0 + offset, count=isa.lanes)
-                    b.store(self.stage + part + offset // group * self.layout.row + first * 4, values)

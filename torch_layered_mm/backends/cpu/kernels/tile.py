@@ -28,7 +28,6 @@ class Dot(NamedTuple):
 
 
 class InstructionSet(NamedTuple):
-    architecture: str
     features: tuple[str, ...]  # by LLVM's names
     lanes: int
     vectors: int  # of columns in a tile
@@ -43,16 +42,21 @@ class InstructionSet(NamedTuple):
         return self.lanes * self.vectors
 
 
+def _add(sums: Value, products: Value) -> Value:
+    """LLVM would regroup a chain of additions into a tree, whose branches don't fit in the registers."""
+    return sums.b.opaque(sums + products, "v")
+
+
 def _pairs(intrinsic: str) -> Dot:
     """`pmaddwd` multiplies int16 and adds neighbours."""
-    return Dot(lambda sums, weights, x: sums + sums.b.call(intrinsic, sums.type, weights.view(I16), x.view(I16)))
+    return Dot(lambda sums, weights, x: _add(sums, sums.b.call(intrinsic, sums.type, weights.view(I16), x.view(I16))))
 
 
 def _byte_pairs(intrinsic: str, pairs: str) -> Dot:
     """`pmaddubsw` does the same from bytes to int16, which hold only a few steps."""
 
     def step(sums: Value, weights: Value, x: Value) -> Value:
-        return sums + sums.b.call(intrinsic, sums.type, weights.view(I8), x.view(I8))
+        return _add(sums, sums.b.call(intrinsic, sums.type, weights.view(I8), x.view(I8)))
 
     def fold(sums: Value) -> Value:
         return sums.b.call(pairs, vector(I32, sums.count // 2), sums, sums.b.like(sums, 1))
@@ -88,27 +92,27 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # The first that a processor has is used.
 INSTRUCTION_SETS = {
     "avx512-vnni": InstructionSet(
-        "x86_64", (*_AVX512, "avx512vnni"), lanes=16, vectors=2, rows=8,
+        (*_AVX512, "avx512vnni"), lanes=16, vectors=2, rows=8,
         int16=_fused("llvm.x86.avx512.vpdpwssd.512", I32),
         int8=_fused("llvm.x86.avx512.vpdpbusd.512", I32, signed_weights=False),
         look_up_bytes="llvm.x86.avx512.pshuf.b.512",
         look_up_floats="llvm.x86.avx512.permvar.sf.512",
     ),
     "avx512": InstructionSet(
-        "x86_64", _AVX512, lanes=16, vectors=2, rows=8,
+        _AVX512, lanes=16, vectors=2, rows=8,
         int16=_pairs("llvm.x86.avx512.pmaddw.d.512"),
         int8=_byte_pairs("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
         look_up_bytes="llvm.x86.avx512.pshuf.b.512",
         look_up_floats="llvm.x86.avx512.permvar.sf.512",
     ),
     "avx2": InstructionSet(
-        "x86_64", _AVX2, lanes=8, vectors=2, rows=4,
+        _AVX2, lanes=8, vectors=2, rows=6,
         int16=_pairs("llvm.x86.avx2.pmadd.wd"),
         int8=_byte_pairs("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
         look_up_bytes="llvm.x86.avx2.pshuf.b",
     ),
     "neon": InstructionSet(
-        "aarch64", ("neon", "dotprod"), lanes=4, vectors=4, rows=4,
+        ("neon", "dotprod"), lanes=4, vectors=4, rows=4,
         int16=_widening(),
         int8=_fused("llvm.aarch64.neon.sdot.v4i32.v16i8", I8),
         look_up_bytes="llvm.aarch64.neon.tbl1.v16i8",

@@ -44,7 +44,8 @@ class View:
         self.b, self.config, self.axis, self.size = size.b, config, axis, size
         self.base, self.strides = task[config.name], [call[f"{config.name}_stride{i}"] for i in (0, 1)]
         self.element = stored_type(config.dtype)
-        if config.contiguous:
+        self.is_contiguous = config.contiguous[axis]
+        if self.is_contiguous:
             self.strides[axis] = self.b.index(config.dtype.itemsize)
 
     def address(self, *position: Value) -> Value:
@@ -59,7 +60,7 @@ class View:
         b, block, first = self.b, self.config.blocks[self.axis], position[self.axis]
         if block % count == 0:
             return self.scalar(*self._moved(position, first)).splat(count)
-        if block > 1 or not self.config.contiguous:
+        if block > 1 or not self.is_contiguous:
             source = [self._gather(position, count)]
         else:
             source = [self.address(*position)]
