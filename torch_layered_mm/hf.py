@@ -16,6 +16,7 @@ from .errors import InvalidInputError
 from .nn.convert import quantize_layer, quantize_model
 from .nn.linear import as_parameter, checked_options, is_conv1d
 from .nn.selection import Overrides, checked_overrides, select
+from .plan.strategy import Strategy
 from .quant.scheme import Scheme
 
 __all__ = ["LayeredConfig"]
@@ -26,6 +27,7 @@ class LayeredConfig(QuantizationConfigMixin):
     """For `from_pretrained(..., quantization_config=...)`. The arguments are those of `quantize_model`."""
 
     _source: tuple[QuantizedLayers, native.Table | None] | None = None
+    strategy: str | None = None
 
     def __init__(
         self,
@@ -33,6 +35,7 @@ class LayeredConfig(QuantizationConfigMixin):
         *,
         overrides: Overrides | None = None,
         activation_scheme: Scheme | str | None = None,
+        strategy: Strategy | str | None = None,
         search: bool = False,
         quant_method: str = native.METHOD,
         format_version: int = native.FORMAT_VERSION,
@@ -45,7 +48,10 @@ class LayeredConfig(QuantizationConfigMixin):
         self.quant_method, self.format_version = quant_method, format_version  # type: ignore[assignment]
         self.scheme = None if scheme is None else str(Scheme.parse(scheme))
         self.overrides = {key: value and str(value) for key, value in checked_overrides(overrides).items()}
-        self.activation_scheme = checked_options(0, activation_scheme=activation_scheme)["activation_scheme"]
+        options = checked_options(0, activation_scheme=activation_scheme, strategy=strategy)
+        self.activation_scheme = options["activation_scheme"]
+        if strategy is not None:  # else the saved config stays one that 0.1.0 opens
+            self.strategy = options["strategy"]
         self.search = bool(search)
 
     @classmethod
@@ -99,8 +105,8 @@ class LayeredQuantizer(HfQuantizer):
             placement.finish()
             return
         config = self.quantization_config
-        options: dict[str, Any] = {key: getattr(config, key) for key in ("overrides", "activation_scheme", "search")}
-        quantize_model(model, config.scheme, progress=False, **options)
+        names = ("overrides", "activation_scheme", "strategy", "search")
+        quantize_model(model, config.scheme, progress=False, **{name: getattr(config, name) for name in names})
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self.schemes

@@ -9,23 +9,23 @@ from triton.runtime import _allocation
 import torch_layered_mm as lmm
 from benchmarks.standin import standing_in
 from tests.kernels.operands import check_product, dense
-from torch_layered_mm.backends import current_backend, dispatch
+from torch_layered_mm.backends import cache, current_backend, dispatch
 
 
 @pytest.fixture(autouse=True)
 def no_cached_plans():
-    dispatch.forget_plans()
+    cache.forget_plans()
 
 
 @pytest.fixture
 def preparations(monkeypatch):
     calls, prepare = [], dispatch.prepare
-    monkeypatch.setattr(dispatch, "prepare", lambda call: calls.append(call) or prepare(call))
+    monkeypatch.setattr(dispatch, "prepare", lambda call, *rest: calls.append(call) or prepare(call, *rest))
     return calls
 
 
 def test_a_repeated_call_plans_once_and_the_cache_is_bounded(preparations, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_CACHED_CALLS", 2)
+    monkeypatch.setattr(cache, "MAX_CACHED_CALLS", 2)
     with lmm.backend("interpreter"):
         for m in (2, 2, 3, 2, 4, 2):
             check_product(torch.device("cpu"), dense(m, 8), dense(4, 8))

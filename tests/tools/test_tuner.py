@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_layered_mm as lmm
-from torch_layered_mm.backends import dispatch, tuning_table
+from torch_layered_mm.backends import cache, dispatch, tuning_table
 from torch_layered_mm.plan import rivals
 from torch_layered_mm.tools import tuner
 from torch_layered_mm.tools.cases import Case, make_call
@@ -23,7 +23,7 @@ def small_search(tmp_path, monkeypatch):
     monkeypatch.setattr(rivals, "other_shapes", lambda plan: RIVALS)
     with lmm.backend("interpreter"):
         yield
-    dispatch.forget_plans()
+    cache.forget_plans()
 
 
 def clock(*first):

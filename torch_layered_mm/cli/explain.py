@@ -12,7 +12,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shape", help="MxNxK or BxMxNxK, such as 16x4096x4096")
     add_case_options(parser)
     parser.add_argument("--strategy", help="a strategy to force, whole or in part")
-    parser.add_argument("--gpu", type=str.lower, choices=GPUS, help="by default the one at hand, else h100")
+    parser.add_argument("--gpu", type=str.lower, choices=[*GPUS, "cpu"], help="by default the card at hand, else h100")
     parser.add_argument("--compile", action="store_true", help="add registers, spills and shared memory")
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidInputError
+from ..plan.strategy import Strategy
 from ..progress import with_bar
 from ..quant.scheme import Scheme
 from ..quant.windows import slab_size, windows
@@ -26,6 +27,7 @@ def quantize_model(
     filter: Callable[[str, nn.Module], bool] | None = None,
     overrides: Overrides | None = None,
     activation_scheme: Scheme | str | None = None,
+    strategy: Strategy | str | None = None,
     search: bool = False,
     progress: bool | None = None,
 ) -> Report:
@@ -39,6 +41,7 @@ def quantize_model(
         overrides: schemes by glob patterns of layer names; the first match wins. A layer that is tied to an embedding
             stays dense unless its exact name is here.
         activation_scheme: the quantized layers also quantize their input, on every call.
+        strategy: for every layer that is converted, such as `auto:precision=int8`. None leaves a `Linear` its own.
         search: as in `quantize`.
         progress: shows a bar; by default only in a terminal or a notebook.
     """
@@ -46,13 +49,16 @@ def quantize_model(
         raise InvalidInputError(f"model is a {type(model).__name__}; expected an nn.Module")
     if filter is not None and not callable(filter):
         raise InvalidInputError(f"filter is a {type(filter).__name__}; expected a function of a name and a module")
-    input_scheme = checked_options(0, activation_scheme=activation_scheme)["activation_scheme"]
+    options = checked_options(0, activation_scheme=activation_scheme, strategy=strategy)
+    input_scheme = options["activation_scheme"]
     weights = select(model, scheme, overrides, filter)
     if input_scheme is not None and not any(weight.layers and not weight.reason for weight in weights):
         raise InvalidInputError(f"activation_scheme is {input_scheme}, but no weight is quantized; expected a scheme")
     bytes_before = _nbytes(model)
     pending = [weight for weight in weights if weight.scheme is not None]
-    changes_format = any(not w.reason or any(map(is_conv1d, w.layers.values())) for w in weights)
+    changes_format = strategy is not None or any(
+        not w.reason or any(map(is_conv1d, w.layers.values())) for w in weights
+    )
     make_savable = saving_hook(model) if changes_format else lambda: None
 
     # Everything that can fail comes first, and leaves the model alone.
@@ -66,7 +72,9 @@ def quantize_model(
         with uninterrupted():
             for weight in weights:
                 if weight.layers:
-                    _install(weight, staged.pop(id(weight))() if weight.scheme else None, input_scheme)
+                    _install(
+                        weight, staged.pop(id(weight))() if weight.scheme else None, input_scheme, options["strategy"]
+                    )
             make_savable()
 
     layers, dense = {}, {}
@@ -98,7 +106,7 @@ def saving_hook(model: nn.Module) -> Callable[[], None]:
     return lambda: attach_quantizer(outermost)
 
 
-def _install(weight: Weight, quantized: Tensor | None, activation_scheme: str | None) -> None:
+def _install(weight: Weight, quantized: Tensor | None, activation_scheme: str | None, strategy: str | None) -> None:
     if quantized is not None:
         parameter = as_parameter(quantized, False)
     elif is_conv1d(weight.holders[0][1]):
@@ -110,6 +118,8 @@ def _install(weight: Weight, quantized: Tensor | None, activation_scheme: str | 
             layer = adopt(module, parameter)
             if activation_scheme is not None and not weight.reason:
                 layer.activation_scheme = activation_scheme
+            if strategy is not None:
+                layer.strategy = strategy
         elif parameter is not None:
             setattr(module, attribute, parameter)
 

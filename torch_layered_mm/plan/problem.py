@@ -131,6 +131,10 @@ class Problem:
             return "inner product" if self.n == 1 else "vector-matrix product"
         return "matrix-vector product" if self.n == 1 else "general product"
 
+    def __str__(self) -> str:
+        batch = f", batch {self.batch}" if self.batch else ""
+        return f"{self.kind}, M={self.m} N={self.n} K={self.k}{batch}, to {dtype_name(self.out.dtype)}"
+
     def side(self, name: str) -> Side:
         return self.lhs if name == "lhs" else self.rhs
 

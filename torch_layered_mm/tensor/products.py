@@ -19,6 +19,7 @@ from .parts import refusal
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of
 
 aten = torch.ops.aten
+_USUAL = frozenset(("bias", "activation", "strategy"))
 
 
 def unwrap(call: Call) -> Call:
@@ -28,13 +29,16 @@ def unwrap(call: Call) -> Call:
 
 @handles(FUNCTIONS, torch.ops.layered.mm, MM)
 def _product(*args: Any, **kwargs: Any) -> Tensor:
-    if not kwargs and len(args) in (2, 3):
-        if (result := shortcut(args[0], args[1], args[2] if args[2:] else None, None, None, False)) is not None:
-            return result
+    if len(args) <= 3 and _USUAL.issuperset(kwargs) and (result := _usual_product(*args, **kwargs)) is not None:
+        return result
     if is_exporting():  # it loses track of a wrapper's parts here, so the wrapper goes into its graph
         with DisableTorchFunctionSubclass():
             return MM(*args, **kwargs)
     return _unwrapped_product(*args, **kwargs)
+
+
+def _usual_product(lhs: Any, rhs: Any, bias: Any = None, activation: Any = None, strategy: Any = None) -> Tensor | None:
+    return shortcut(lhs, rhs, bias, activation, strategy, False)
 
 
 @handles(OPERATORS, MM)

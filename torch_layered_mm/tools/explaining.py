@@ -1,14 +1,14 @@
 """`explain`: the plan of a call and its reasons, for the GPU at hand or for one that is not there."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import current_backend, places
+from ..backends import cpu, current_backend, places
 from ..backends.planning import choose_plan
 from ..op.front import typed_call
 from ..plan.checks import check
@@ -16,7 +16,8 @@ from ..plan.config import MatmulConfig, OperandConfig
 from ..plan.device import Device, named_device
 from ..plan.lines import LineSizes, line, line_sizes, problem_line, view_line_sizes
 from ..plan.planner import Plan
-from ..plan.problem import ALIGNMENT, describe, dtype_name
+from ..plan.problem import ALIGNMENT, Problem, describe, dtype_name
+from ..plan.strategy import Strategy
 from ..tensor import unwrap
 
 DEFAULT_GPU = "h100"
@@ -38,21 +39,35 @@ class Explanation:
 def explain(*tensors: Any, gpu: str | None = None, compile: bool = False, **options: Any) -> Explanation:
     """Plans a call without running it. It takes the arguments of `mm`; meta tensors count as aligned.
 
-    `gpu` names the card to plan for. By default that is where the kernels would run, else an H100.
-    `compile=True` adds each kernel's registers, spills and shared memory, and needs no GPU either.
+    `gpu` names the card to plan for, or is "cpu" for this processor. By default it is the card at hand, else an H100,
+    and for CPU tensors a first line says what runs them here.
+    `compile=True` adds each GPU kernel's registers, spills and shared memory, and needs no GPU either. For the CPU it
+    compiles the kernel, and adds the time that this took.
     """
     call = unwrap(typed_call(*tensors, **options))
-    signature = check(call)
+    signature, backend = check(call), current_backend()
+    if (gpu.lower() if isinstance(gpu, str) else gpu) == "cpu" or (gpu is None and backend == "reference"):
+        sections = cpu.explain(call, signature, use_kernels=backend != "reference", compile=compile)
+        return _explanation(sections, signature.strategy, describe(call, signature))
     device = named_device(gpu) if gpu is not None else _device_at_hand(call.lhs)
-    return explanation(choose_plan(describe(call, signature), signature.strategy, device), compile)
+    plan = choose_plan(describe(call, signature), signature.strategy, device)
+    here = []
+    if gpu is None and backend == "auto" and call.lhs.is_cpu:
+        runs = dict(cpu.explain(call, signature, use_kernels=True, compile=False))["runs on"]
+        here = [("on this CPU", f'{runs}; gpu="cpu" says more. What follows is for a GPU')]
+    return explanation(plan, compile, here)
 
 
-def explanation(plan: Plan, compile: bool = False) -> Explanation:
-    sections = [*_overview(plan), *_layers(plan), *_launches(plan, compile), *_notes(plan)]
+def explanation(plan: Plan, compile: bool = False, first: Sequence[tuple[str, str]] = ()) -> Explanation:
+    sections = [*first, *_overview(plan), *_layers(plan), *_launches(plan, compile), *_notes(plan)]
     sections += [(f"not {name}", reason) for name, reason in plan.lost.items()]
+    return _explanation(sections, plan.strategy, plan.problem)
+
+
+def _explanation(sections: Sequence[tuple[str, str]], strategy: Strategy, problem: Problem) -> Explanation:
     width = max(len(title) for title, _ in sections)
     text = "\n".join(f"{title:{width}}  {body}" for title, body in sections)
-    return Explanation(str(plan.strategy), line_sizes(plan.problem), view_line_sizes(plan.problem), text)
+    return Explanation(str(strategy), line_sizes(problem), view_line_sizes(problem), text)
 
 
 def _device_at_hand(lhs: Tensor) -> Device:
@@ -65,11 +80,7 @@ def _device_at_hand(lhs: Tensor) -> Device:
 
 def _overview(plan: Plan) -> Iterator[tuple[str, str]]:
     problem, device = plan.problem, plan.selection.device
-    batch = f", batch {problem.batch}" if problem.batch else ""
-    yield (
-        "problem",
-        f"{problem.kind}, M={problem.m} N={problem.n} K={problem.k}{batch}, to {dtype_name(problem.out.dtype)}",
-    )
+    yield "problem", str(problem)
     yield (
         "device",
         f"{device.name}: {device.multiprocessors} multiprocessors, {device.shared_bytes} bytes of shared memory",

@@ -1,6 +1,5 @@
 """The virtual launch: the same selection, setup and layers, on Triton functions that the caller supplies."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import current_backend, places
+from ..backends import cache, current_backend, places
+from ..backends.choice import CPU_BACKENDS
 from ..backends.planning import allows_tf32, choose_plan
 from ..errors import InvalidInputError, LineSizeError, UnavailableError
 from ..plan.call import Call
@@ -67,7 +67,7 @@ def launch_kernel_virtual(
     if len(devices) != 1:
         raise InvalidInputError(f"the args hold tensors on {sorted(map(str, devices))}; expected exactly one device")
     device, backend = devices.pop(), current_backend()
-    if device.type == "cpu" and backend == "auto":
+    if device.type == "cpu" and backend in CPU_BACKENDS:
         raise UnavailableError("the args are CPU tensors, and the CPU path runs no Triton; use backend('interpreter')")
     places.place_of(device)  # says so by name if Triton is missing
     from ..backends.lowering import is_jit_function, typed_argument
@@ -79,12 +79,11 @@ def launch_kernel_virtual(
     types = tuple(tuple(typed_argument(f"{name}.args", arg) for arg in args) for name, args in arguments.items())
     context = (backend, allows_tf32(), places.active_card() if device.type == "cpu" and backend == "triton" else None)
     bare = tuple(part._replace(args=()) for part in parts.values())
-    run, explained = _prepare(bare, types, (batches, m, n, k), activation, Strategy.parse(strategy), device, context)
-    run(tuple(arguments.values()))
-    return explained
+    request = bare, types, (batches, m, n, k), activation, Strategy.parse(strategy), device
+    key = context, request
+    return (cache.find(key) or cache.remember(key, _prepare(*request)))(tuple(arguments.values()))
 
 
-@functools.lru_cache(maxsize=256)
 def _prepare(
     parts: tuple[Any, ...],
     types: tuple[Any, ...],
@@ -92,19 +91,20 @@ def _prepare(
     activation: str | None,
     strategy: Strategy,
     device: torch.device,
-    context: Any,  # all else that the plan depends on, for the cache's sake
-) -> tuple[Callable[[tuple[Any, ...]], None], Explanation]:
+) -> Callable[[tuple[Any, ...]], Explanation]:
     place = places.place_of(device)
     lhs, rhs, out = parts
     plan = choose_plan(_problem(lhs, rhs, out, sizes, activation, strategy), strategy, place.device)
     names = ("lhs", "rhs", "out")
     steps = place.steps(plan.launches, (*names, *plan.buffers), dict(zip(names, types, strict=True)))
+    explained = explanation(plan)
 
-    def run(arguments: tuple[Any, ...]) -> None:
+    def run(arguments: tuple[Any, ...]) -> Explanation:
         buffers = (torch.empty(count, dtype=dtype, device=device) for count, dtype in plan.buffers.values())
         place.run(steps, (None, *arguments, *buffers))
+        return explained
 
-    return run, explanation(plan)
+    return run
 
 
 def _problem(

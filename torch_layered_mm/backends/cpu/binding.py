@@ -14,7 +14,7 @@ from torch import Tensor
 from ...errors import InvalidInputError
 from ...plan.call import TENSORS, Call, Signature
 from ...plan.problem import WHOLE, Problem
-from ...quant.dequantize import dequantize, values_shape
+from ...quant.dequantize import dequantize
 from ...torch_private import BelowAutograd
 from . import planner, reference
 from .config import ADDRESSES, DIRECT_ROWS, NO_MEMORY, PANEL, KernelConfig, row_count
@@ -45,7 +45,7 @@ if hasattr(os, "register_at_fork"):
 
 def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: AsCall, use_kernels: bool) -> Run:
     """A function that runs calls with this one's key. `as_call` makes the call from the tensors that it is given."""
-    by_pytorch = reference.prepare(call, signature)
+    by_pytorch = reference.prepare(call, signature, use_kernels and planner.pytorch_multiplies(call.lhs.dtype))
 
     def in_pytorch(tensors: Sequence[Any]) -> Tensor:
         with BelowAutograd():
@@ -57,14 +57,14 @@ def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: A
         plan = planner.plan(*stand_in(call, signature, by_rows))
     except planner.NoKernelError:
         return in_pytorch
-    if plan.most_rows < (1 if by_rows else plan.problem.m):
+    if not (plan.rows if by_rows else plan.problem.m in plan.rows):
         return in_pytorch
     if plan.transposed:
         return _transposed(plan, signature, as_call)
 
     launch = _Launch(plan, plan.kernel, signature.out_shape, in_pytorch if by_rows else None).run
     if plan.decodes_lhs or (by_rows and call.lhs_scheme is not None):
-        return _with_lhs_ready(launch, plan, as_call, in_pytorch)
+        return _with_lhs_ready(launch, plan, bool(by_rows), as_call, in_pytorch)
     return launch
 
 
@@ -102,7 +102,7 @@ class _Launch:
             m, out = self.plan.problem.m, new_empty(lhs, self.out_shape, dtype=self.dtype)
         else:
             *rows, _ = lhs.shape
-            if not 0 < (m := prod(rows)) <= self.plan.most_rows:
+            if (m := prod(rows)) not in self.plan.rows:
                 return self.other_rows(tensors)
             out = new_empty(lhs, *rows, self.out_shape[-1], dtype=self.dtype)
         addresses = [*map(_data_ptr, self.pick(tensors))]
@@ -144,7 +144,7 @@ def _constants(problem: Problem) -> bytes:
     return struct.pack(f"={len(fields)}q", *fields)
 
 
-def _with_lhs_ready(launch: Run, plan: planner.CpuPlan, as_call: AsCall, in_pytorch: Run) -> Run:
+def _with_lhs_ready(launch: Run, plan: planner.CpuPlan, by_rows: bool, as_call: AsCall, in_pytorch: Run) -> Run:
     """Decodes a quantized lhs that the kernel can't read, or else gives its scales the strides that were planned."""
 
     def with_scales(tensors: Sequence[Any]) -> Tensor:
@@ -153,7 +153,7 @@ def _with_lhs_ready(launch: Run, plan: planner.CpuPlan, as_call: AsCall, in_pyto
     def with_values(tensors: Sequence[Any]) -> Tensor:
         data, scale, zero, scheme = as_call(tensors).rows_by_k("lhs")
         assert scale is not None and scheme is not None
-        if not 0 < prod(values_shape(data, scheme)) <= plan.most_rows * plan.problem.k * plan.problem.batches:
+        if by_rows and prod(data.shape[:-1]) not in plan.rows:
             return in_pytorch(tensors)
         with BelowAutograd():
             return launch([dequantize(data, scale, zero, scheme, torch.float32).contiguous(), *tensors[1:]])

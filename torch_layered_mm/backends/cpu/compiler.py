@@ -19,7 +19,7 @@ from .kernels.tile import INSTRUCTION_SETS
 Entry = Callable[[bytes], int]
 
 # Features with which PyTorch's own 16-bit products are faster than a float32 kernel can be.
-_HALF_FEATURES = {torch.bfloat16: ("amx-bf16", "avx512bf16", "bf16"), torch.float16: ("amx-fp16", "fullfp16")}
+_HALF_FEATURES = {torch.bfloat16: ("amx-bf16", "avx512bf16", "bf16"), torch.float16: ("amx-fp16",)}
 
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation that is half done

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 MIN_SPAN = 16  # shorter sums don't repay scaling each of them
 MIN_DENSE_COLUMNS = 16  # with fewer, most lanes would idle
 MAX_DECODED_VALUES = 2**24  # of an lhs that is decoded before the kernel runs
+# x86's BLAS copies a large float32 weight as soon as there are a few rows, which only many rows repay.
+FLOAT32_ROWS, MIN_FLOAT32_WEIGHTS = range(4, 33), 2**19
+HALF_ROWS = range(1, 9)  # memory bounds these, whatever instructions PyTorch has
 
+_ANY_ROWS = range(1, 2**63 - 1)
 _HALVES = (torch.float16, torch.bfloat16)
 _DENSE_FORMATS = {
     dtype: Format(dtype_name(dtype), 8 * dtype.itemsize, "float", torch.finfo(dtype).max, dtype)
@@ -40,8 +44,8 @@ class CpuPlan:
     reason: str  # for the multiplicand
     transposed: bool  # the lhs is the weight. The kernel writes float32 sums, and PyTorch applies the epilogue
     decodes_lhs: bool  # PyTorch decodes the lhs to float32 first
-    most_rows: float
-    beyond: str  # why PyTorch takes more rows than that
+    rows: range  # the values of M that it is for
+    otherwise: str  # why PyTorch takes the others
 
 
 def host() -> "Processor":
@@ -50,6 +54,14 @@ def host() -> "Processor":
     except (ImportError, OSError) as error:
         raise NoKernelError(f"the kernels need llvmlite, which can't be imported: {error}") from error
     return processor()
+
+
+def pytorch_multiplies(dtype: torch.dtype) -> bool:
+    """Whether PyTorch has instructions for this 16-bit dtype here."""
+    try:
+        return dtype in _HALVES and host().multiplies(dtype)
+    except NoKernelError:
+        return False
 
 
 def plan(call: Call, signature: Signature) -> CpuPlan:
@@ -67,19 +79,24 @@ def plan(call: Call, signature: Signature) -> CpuPlan:
     transposed = problem.lhs.format is not None and problem.rhs.format is None
     if transposed:
         out = Layout.contiguous(torch.float32, (*problem.batch, problem.n, problem.m))
-        problem = Problem(problem.batch, problem.n, problem.m, problem.k, problem.rhs, problem.lhs, out, *[out.dtype] * 2)
+        problem = Problem(
+            problem.batch, problem.n, problem.m, problem.k, problem.rhs, problem.lhs, out, *[out.dtype] * 2
+        )
     decodes_lhs = problem.lhs.format is not None and not _reads_codes(problem.lhs)
     if decodes_lhs:
-        decoded = torch.empty(*call.rows_by_k("lhs").data.shape[:-2], signature.m, signature.k, device="meta").float()
-        problem = describe(call._replace(lhs=decoded[0] if call.lhs.dim() == 1 else decoded, lhs_scale=None, lhs_zero=None, lhs_scheme=None), signature)
+        problem = describe(_with_decoded_lhs(call, signature), signature)
 
     format, isa = problem.rhs.format or _DENSE_FORMATS[problem.rhs.data.dtype], processor.instruction_sets[0]
     tile, reason = _choose_tile(problem, format, isa, "ieee" if decodes_lhs else signature.strategy.precision)
     kernels = (_configure(problem, choice) for choice in (tile, TileConfig(isa, format, torch.float32, DEPTH)))
-    most_rows, beyond = math.inf, ""
-    if not signature.strategy.batch_invariant:
-        most_rows, beyond = _row_limit(problem, processor, decodes_lhs)
-    return CpuPlan(processor, problem, *kernels, reason, transposed, decodes_lhs, most_rows, beyond)
+    rows = (_ANY_ROWS, "") if signature.strategy.batch_invariant else _rows_of(problem, processor, decodes_lhs)
+    return CpuPlan(processor, problem, *kernels, reason, transposed, decodes_lhs, *rows)
+
+
+def _with_decoded_lhs(call: Call, signature: Signature) -> Call:
+    shape = (*call.lhs.shape[:-2], signature.m, signature.k)[-call.lhs.dim() :]
+    values = torch.empty(shape, dtype=torch.float32, device="meta")
+    return call._replace(lhs=values, lhs_scale=None, lhs_zero=None, lhs_scheme=None)
 
 
 def _reads_codes(lhs: Side) -> bool:
@@ -108,25 +125,31 @@ def _choose_tile(problem: Problem, format: Format, isa: str, precision: str | No
     elif lhs.data.dtype in _HALVES:
         multiplicand, reason = torch.int16, "the default for 16-bit activations; precision=ieee rounds nothing"
     else:
-        multiplicand, reason = torch.float32, f"{dtype_name(lhs.data.dtype)} is rounded only with precision=int16 or int8"
+        multiplicand, reason = (
+            torch.float32,
+            f"{dtype_name(lhs.data.dtype)} is rounded only with precision=int16 or int8",
+        )
     if multiplicand == torch.int8 and integers and integers.top > 63 and INSTRUCTION_SETS[isa].int8.is_narrow:
         multiplicand, reason = torch.int16, f"{reason}, but {isa}'s products of bytes would saturate on {format.name}"
     return TileConfig(isa, format, multiplicand, DEPTH if multiplicand == torch.float32 else span), reason
 
 
-def _row_limit(problem: Problem, processor: "Processor", decodes_lhs: bool) -> tuple[float, str]:
+def _rows_of(problem: Problem, processor: "Processor", decodes_lhs: bool) -> tuple[range, str]:
     dtype = problem.rhs.data.dtype
     if decodes_lhs:
-        return MAX_DECODED_VALUES // (problem.k * problem.batches), "a decoded copy of the lhs would be too large"
+        most = MAX_DECODED_VALUES // (problem.k * problem.batches)
+        return range(1, most + 1), f"a decoded copy of the lhs would exceed {MAX_DECODED_VALUES} values"
     if problem.rhs.format is not None:
-        return math.inf, ""
+        return _ANY_ROWS, ""
     if problem.n < MIN_DENSE_COLUMNS:
-        return 0, f"a dense product with N below {MIN_DENSE_COLUMNS} would leave most of a vector idle"
+        return range(0), f"a dense product with N below {MIN_DENSE_COLUMNS} would leave most of a vector idle"
     if dtype == torch.float32:
-        return 0, "PyTorch's float32 product is as fast"
+        is_a_layer = problem.rhs.data.axes[-1].stride == 1 and problem.n * problem.k >= MIN_FLOAT32_WEIGHTS
+        rows = FLOAT32_ROWS if is_a_layer and "avx2" in processor.features else range(0)
+        return rows, "PyTorch's own float32 product is as fast at this size"
     if processor.multiplies(dtype):
-        return 8, f"this processor has {dtype_name(dtype)} instructions, which PyTorch uses"
-    return math.inf, ""
+        return HALF_ROWS, f"this processor has {dtype_name(dtype)} instructions, which PyTorch uses"
+    return _ANY_ROWS, ""
 
 
 def _configure(problem: Problem, tile: TileConfig) -> KernelConfig:

@@ -24,19 +24,19 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def prepare(call: Call, signature: Signature) -> Callable[[Call, Signature], Tensor]:
-    """`run`, or a shorter way for calls like this one that are a plain `F.linear`."""
+def prepare(call: Call, signature: Signature, in_own_dtype: bool) -> Callable[[Call, Signature], Tensor]:
+    """`run`, or a shorter way for calls that are a plain `F.linear`: in float32, or `in_own_dtype` in theirs."""
     is_bare = not any(term is not None for term in (call.alpha, call.residual, call.activation))
     dtypes = {x.dtype for x in call.tensors if x is not None} | {signature.out_dtype}
     is_layer = call.rhs.dim() == 2 and (call.bias is None or call.bias.shape == (signature.n,)) and signature.k > 0
     is_dense = call.lhs_scheme is None and call.rhs_scheme is None
-    if is_bare and is_layer and is_dense and dtypes == {torch.float32} and not signature.strategy.batch_invariant:
-        return _linear
-    return run
+    has_dtype = dtypes == {call.lhs.dtype if in_own_dtype else torch.float32}
+    is_plain = is_bare and is_layer and is_dense and has_dtype and not signature.strategy.batch_invariant
+    return _linear if is_plain else run
 
 
 def _linear(call: Call, signature: Signature) -> Tensor:
-    if torch.is_autocast_enabled("cpu") or _narrows_float32():
+    if torch.is_autocast_enabled("cpu") or (signature.out_dtype == torch.float32 and _narrows_float32()):
         return run(call, signature)
     return F.linear(call.lhs, call.rhs.t(), call.bias).contiguous()
 

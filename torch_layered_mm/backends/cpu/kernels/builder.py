@@ -202,7 +202,9 @@ class Builder:
         carried[:] = [self._phi((old, before), (new, last)) for old, new in zip(unchanged, carried, strict=True)]
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1, carried: list[Value] | None = None) -> Iterator[Value]:
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1, carried: list[Value] | None = None
+    ) -> Iterator[Value]:
         """`for index in range(start, stop, step)`, which must not be empty."""
         carried = carried or []
         before, body = self.ir.block, self.ir.append_basic_block()

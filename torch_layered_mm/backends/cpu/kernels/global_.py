@@ -6,6 +6,7 @@ tile of rows at a time. Both do the same operations in the same order, so a row'
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from ..config import DEPTH, PANEL, WeightConfig
@@ -57,7 +58,9 @@ def generate(name: str, config: WeightConfig, row_count: int) -> Builder:
             for count, first, stop in _row_tiles(rows, isa.rows):
                 with b.when(first < stop), b.loop(first, stop, count) as row:
                     fetch = Fetch(ahead + row // isa.rows * share, share, layout.code_bytes)
-                    stage.multiply(stage.from_panel, count, stage_records + row * record, tile_totals + row * layout.row, fetch)
+                    stage.multiply(
+                        stage.from_panel, count, stage_records + row * record, tile_totals + row * layout.row, fetch
+                    )
     b.finish()
     return b
 
@@ -92,7 +95,9 @@ class _Stage:
     def decoded(self, offset: Value) -> Iterator[tuple[Value, ...]]:
         words = self.memory + offset // self.per_word * self.layout.row
         for word in range(self.run // self.per_word):
-            loaded = (self.b.load(vector(I32, self.isa.lanes), words + (word * self.layout.row + at)) for at in self.parts)
+            loaded = (
+                self.b.load(vector(I32, self.isa.lanes), words + (word * self.layout.row + at)) for at in self.parts
+            )
             steps = zip(*(decode(part, self.tile) for part in loaded), strict=True)
             yield from steps if self.tile.is_integer else self._dequantized(steps, offset)
 
@@ -134,7 +139,8 @@ class _Stage:
         with b.loop(0, self.depth, tile.span) as first:
             headers = [record + header_at(tile, first // tile.span) for record in row_records]
             sums = [start for start in map(self._start, headers) for _ in self.parts]
-            with b.loop(first, b.minimum(first + tile.span, self.depth), self.run, sums) as offset:
+            runs = b.loop(first, b.minimum(first + tile.span, self.depth), self.run, sums)
+            with nullcontext(first) if self.run == tile.span else runs as offset:
                 for line in range(0, fetch.at_most * self.run // DEPTH, LINE) if self.config.along_k else ():
                     b.prefetch(fetch.address + offset * (fetch.size // DEPTH) + line)
                 if weights == self.from_panel:  # many rows' records exceed the cache, so fetch the next tile's
@@ -151,10 +157,14 @@ class _Stage:
 
     def _run(self, sums: list[Value], steps: Iterator[tuple[Value, ...]], x: Value, rows: int) -> list[Value]:
         b, dot, lanes = self.b, self.dot, self.isa.lanes
-        partial = [b.constant(vector(dot.element, lanes * dot.sums_per_lane), 0)] * len(sums) if dot.fold else list(sums)
+        partial = (
+            [b.constant(vector(dot.element, lanes * dot.sums_per_lane), 0)] * len(sums) if dot.fold else list(sums)
+        )
         for step, vectors in enumerate(steps):
             for row in range(rows):
-                four_bytes = b.load(self.multiplicands.element, x + (row * record_bytes(self.tile) + 4 * step)).splat(lanes)
+                four_bytes = b.load(self.multiplicands.element, x + (row * record_bytes(self.tile) + 4 * step)).splat(
+                    lanes
+                )
                 for index, weights in enumerate(vectors, row * len(vectors)):
                     partial[index] = dot.step(partial[index], weights, four_bytes)
         if dot.fold is None:
@@ -166,7 +176,9 @@ class _Stage:
         if self.tile.is_integer:
             assert self.scales is not None
             scales, zeros = self.scales.at(offset), self.zeros and self.zeros.at(offset)
-        for (row, part), value in zip(itertools.product(range(len(headers)), range(len(self.parts))), sums, strict=True):
+        for (row, part), value in zip(
+            itertools.product(range(len(headers)), range(len(self.parts))), sums, strict=True
+        ):
             place = totals + (row * layout.row + self.parts[part])
             if not self.tile.is_integer:
                 b.store(place, b.load(self.floats, place) + value)

@@ -56,9 +56,7 @@ class Factors:
             return
         with b.loop(0, depth, group) as offset:
             b.prefetch(view.address(column + 2 * isa.columns, k0 + offset))
-            for first in range(0, isa.columns, isa.lanes):
-                values = view.load(column + first, k0 + offset, count=isa.lanes)
-                b.store(self.staged + offset // group * self.layout.row + first * 4, values)
+            b.store(self.staged + offset // group * self.layout.row, view.load(column, k0 + offset, count=isa.columns))
 
     def at(self, offset: Value) -> list[Value]:
         """For each vector of the tile, at an offset along K."""
@@ -117,10 +115,12 @@ class Reader:
             for i in range(4):
                 pieces = [b.load(piece, line + at) for line in lines[i::4]]
                 whole = b.concatenate(pieces)
-                quads.append([
-                    whole.pick(j * piece.count + quad + w for j in range(len(pieces)) for w in range(4))
-                    for quad in range(0, piece.count, 4)
-                ])
+                quads.append(
+                    [
+                        whole.pick(j * piece.count + quad + w for j in range(len(pieces)) for w in range(4))
+                        for quad in range(0, piece.count, 4)
+                    ]
+                )
             for four in zip(*quads, strict=True):
                 yield from interleave(list(four), 32)
 
@@ -131,7 +131,10 @@ class Reader:
         start = self.codes + k0 * self.bits // field * self.stride + column * field // 8
         source, stride = self._readable(start, words * lines_per_word, b.index(self.isa.columns * field // 8))
         # The block's next stages are fetched in the order of memory, an equal share with each tile of this one.
-        width, step = cdiv(self.columns, self.isa.columns) * self.isa.columns * field // 8, min(LINE, 4 * self.isa.columns)
+        width, step = (
+            cdiv(self.columns, self.isa.columns) * self.isa.columns * field // 8,
+            min(LINE, 4 * self.isa.columns),
+        )
         skipped = (column - self.first_column) * (DEPTH * self.bits // 8)
         next_line = (k0 + DEPTH) * self.bits // field + skipped // width
         cursor = [self.codes + next_line * self.stride + self.first_column * field // 8, skipped % width]
@@ -140,7 +143,10 @@ class Reader:
             for _ in range(4 * self.isa.columns // step):
                 b.prefetch(cursor[0] + cursor[1])
                 is_done = cursor[1] + step >= width
-                cursor[:] = b.select(is_done, cursor[0] + self.stride, cursor[0]), b.select(is_done, 0, cursor[1] + step)
+                cursor[:] = (
+                    b.select(is_done, cursor[0] + self.stride, cursor[0]),
+                    b.select(is_done, 0, cursor[1] + step),
+                )
             for first in range(0, self.isa.columns, lanes):
                 word = b.constant(vector(I32, lanes), 0)
                 for at, line in enumerate(lines):

@@ -60,6 +60,9 @@ class View:
         b, block, first = self.b, self.config.blocks[self.axis], position[self.axis]
         if block % count == 0:
             return self.scalar(*self._moved(position, first)).splat(count)
+        if block > 1 and count % block == 0 and block >= 8:
+            starts = (self._moved(position, first + at) for at in range(0, count, block))
+            return b.concatenate([self.scalar(*start).splat(block) for start in starts])
         if block > 1 or not self.is_contiguous:
             source = [self._gather(position, count)]
         else:

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from tests.quant.memory import peak_bytes
 from tests.quant.reference import BITS, assert_close, decode, random_parts
-from torch_layered_mm.backends import cpu
+from torch_layered_mm.backends.cpu import reference
 from torch_layered_mm.plan.call import Call
 from torch_layered_mm.plan.checks import check
 
@@ -18,7 +18,7 @@ SHAPES = [
 
 def run(*args, **kwargs):
     call = Call(*args, **kwargs)
-    result = cpu.run(call, check(call))
+    result = reference.run(call, check(call))
     assert result.is_contiguous()
     return result
 
@@ -32,8 +32,8 @@ def raw(side, parts, scheme):
 def slabs(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "many slabs":
-        monkeypatch.setattr(cpu, "SLAB", 100)
-        monkeypatch.setattr(cpu, "_LINE", 20)
+        monkeypatch.setattr(reference, "SLAB", 100)
+        monkeypatch.setattr(reference, "_LINE", 20)
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.int64], ids=str)

@@ -1,0 +1,58 @@
+"""What runs a call on this processor, and why, as titled lines."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+
+from ...plan.call import Call, Signature
+from ...plan.problem import describe, dtype_name
+from . import planner
+from .config import DEPTH, PANEL, row_count
+
+Section = tuple[str, str]
+
+
+def explain(call: Call, signature: Signature, use_kernels: bool, compile: bool) -> list[Section]:
+    sections = [("problem", str(describe(call, signature))), ("strategy", str(signature.strategy))]
+    try:
+        if not use_kernels:
+            raise planner.NoKernelError("the backend is reference")
+        plan = planner.plan(call, signature)
+        if plan.problem.m not in plan.rows:
+            raise planner.NoKernelError(plan.otherwise)
+    except planner.NoKernelError as reason:
+        return [*sections, ("runs on", "PyTorch operations"), ("reason", str(reason))]
+    sections += _kernel(plan)
+    if compile:
+        from .compiler import compile_kernel
+
+        start = time.perf_counter()
+        compile_kernel(plan.kernel, row_count(plan.problem.m))
+        sections.append(("compiled", f"in {time.perf_counter() - start:.2f} s"))
+    return sections
+
+
+def _kernel(plan: planner.CpuPlan) -> Iterator[Section]:
+    from .kernels.tile import INSTRUCTION_SETS
+
+    weight, rows = plan.kernel.weight, row_count(plan.problem.m)
+    tile, isa = weight.tile, INSTRUCTION_SETS[weight.tile.instruction_set]
+    multiplicand, side = dtype_name(tile.multiplicand), "lhs" if plan.transposed else "rhs"
+    yield "runs on", f"a generated {tile.instruction_set} vector kernel, multiplied as {multiplicand}"
+    yield "reason", plan.reason
+    yield "device", f"cpu: {plan.processor.name}"
+    yield "batch", f"tiles of {isa.columns} columns, on up to {torch.get_num_threads()} thread(s)"
+    decoding = "decoded once into a panel" if rows == PANEL else "decoded in registers"
+    yield "global", f"K steps of {DEPTH}, {decoding}"
+    scaling = (
+        f", each sum of {tile.span} products scaled" if tile.is_integer else ", values scaled" * bool(weight.scale)
+    )
+    yield f"stage, {side}", f"{tile.format.name} read along {'K' if weight.along_k else 'the free axis'}{scaling}"
+    yield "tile", f"{rows or isa.rows} x {isa.columns}, in vectors of {isa.lanes} lanes"
+    if plan.transposed:
+        yield "epilogue", "applied to a transposed copy of the sums, since the weight is on the left"
+    if plan.decodes_lhs:
+        yield "extra memory", f"{4 * plan.problem.batches * plan.problem.m * plan.problem.k} bytes for the decoded lhs"
+    if not weight.along_k:
+        yield "slower", f"the values of {side} are not contiguous along K"
