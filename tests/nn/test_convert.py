@@ -147,3 +147,17 @@ def test_progress(capsys):
     assert not capsys.readouterr().err
     lmm.quantize_model(stack(2), "int4-g16", progress=True)
     assert "2/2" in capsys.readouterr().err
+
+
+def test_a_strategy_reaches_every_converted_layer():
+    model = nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 16), nn.Linear(16, 8))
+    with pytest.raises(lmm.InvalidConfigError, match="precision is 'int4'"):
+        lmm.quantize_model(model, "int4-g32", strategy="auto:precision=int4")
+    assert type(model[0]) is nn.Linear
+    options = {"overrides": {"1": None}, "filter": lambda name, _: name != "2"}
+    lmm.quantize_model(model, "int4-g32", strategy=lmm.Strategy(precision="int8"), **options)
+    assert [getattr(layer, "strategy", None) for layer in model] == ["auto:precision=int8"] * 2 + [None]
+    for dtype in (torch.float32, torch.bfloat16):
+        model.to(dtype)(torch.ones(2, 64, dtype=dtype, requires_grad=True)).sum().backward()
+    lmm.quantize_model(model, "int4-g32", **options)
+    assert model[0].strategy == "auto:precision=int8"

@@ -49,8 +49,8 @@ def assert_trains_alike(model, twin, run=None, shared_batch=True, dtype=None):
         x = batch.clone().requires_grad_()
         out, expected = (run or model)(x[own]), twin(batch.double())
         assert_near(out, expected[own], dtype)
-        out.square().mean().backward()
-        expected.square().mean().backward()
+        for result in (out, expected):  # about 0, a lone output's gradient would be a sum that cancels
+            (result - 1).square().mean().backward()
         for ours, plain in zip(model.parameters(), twin.parameters(), strict=True):
             assert ours.requires_grad == plain.requires_grad
             if ours.requires_grad:

@@ -1,4 +1,4 @@
-"""Where a product is computed: the CPU's kernels or PyTorch's operations, compiled Triton kernels, or Triton's interpreter."""
+"""Where a product is computed: on the CPU, in compiled Triton kernels, or in Triton's interpreter."""
 
 from .choice import backend, current_backend
 from .dispatch import execute, quantize_rows, run

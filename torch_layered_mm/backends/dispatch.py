@@ -43,14 +43,15 @@ def run(tensors: Sequence[Any], given: Sequence[Tensor], options: tuple[Any, ...
     except (RuntimeError, IndexError):  # a sparse tensor has no strides, and a number no K
         check(_as_call(options, rhs_by_rows, tensors))
         raise
-    prepared = cache.find(key)
-    if prepared is None:
+    if prepared := cache.find(key):
+        return prepared(tensors)
+    by_rows: list[int] = []
+    if on_cpu:
+        layouts, by_rows = cpu.key_of(tensors, *options[:2])
+        key = key if by_rows == [0] else (kind, layouts)
+    if not (prepared := cache.find(key)):
         as_call = functools.partial(_as_call, options, rhs_by_rows)
-        call = as_call(tensors)
-        by_rows = cpu.tensors_by_rows(call) if on_cpu else []
-        if on_cpu and by_rows != [0]:
-            key = kind, cpu.key_of(call, by_rows)
-        prepared = cache.find(key) or cache.remember(key, prepare(call, backend, by_rows, as_call))
+        prepared = cache.remember(key, prepare(as_call(tensors), backend, by_rows, as_call))
     return prepared(tensors)
 
 
@@ -77,7 +78,7 @@ def _launch_key(backend: str, tensors: Sequence[Any]) -> Hashable:
     key: list[Any] = []
     for tensor in tensors:
         key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
-    if tensors[0].dtype is torch.float32 or tensors[1].dtype is torch.float32:
+    if tensors[0].dtype is torch.float32 or (tensors[1:] and tensors[1].dtype is torch.float32):
         key.append(allows_tf32())
     if backend == "triton" and tensors[0].is_cpu:
         key.append(places.active_card())
@@ -89,27 +90,27 @@ def quantize_rows(
 ) -> tuple[Tensor, Tensor] | None:
     """The codes and scales of `x` along its last axis, from one kernel. None where PyTorch's operations serve."""
     backend = current_backend()
-    if (x.is_cpu and backend in CPU_BACKENDS) or not has_quantize_kernel(x, scheme, scale_dtype):
+    if backend == "reference" or not has_quantize_kernel(x, scheme, scale_dtype):
         return None
-    rows = x.reshape(-1, x.shape[-1])
-    card = places.active_card() if x.is_cpu and backend == "triton" else x.device
-    key = (
-        backend,
-        card,
-        rows.shape,
-        rows.stride(),
-        x.dtype,
-        rows.data_ptr() & 15,
-        scheme,
-        scale_dtype,
-        symmetric_range,
-    )
-    prepared = cache.find(key)
-    if prepared is None:
-        launch = quantize_launch(rows, scheme, scale_dtype, symmetric_range)
-        place = places.place_of(x.device)
-        prepared = cache.remember(key, functools.partial(place.run, place.steps([launch], ("x", "codes", "scale"))))
-    codes = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
-    scale = torch.empty((scheme.scale_shape(rows.shape)[1], *x.shape[:-1]), dtype=scale_dtype, device=x.device)
-    prepared((None, rows, codes, scale))
-    return codes, scale.movedim(0, -1)
+    rows, recipe = x.reshape(-1, x.shape[-1]), (scheme, scale_dtype, symmetric_range)
+    if x.is_cpu and backend == "auto":
+        key: Hashable = backend, x.dtype, recipe
+        prepared = cache.find(key) or cache.remember(key, cpu.prepare_encoder(x.dtype, *recipe))
+    else:
+        key = backend, _launch_key(backend, [rows]), recipe
+        prepared = cache.find(key) or cache.remember(key, _prepare_encoder(rows, *recipe))
+    codes = x.new_empty(x.shape, dtype=torch.uint8)
+    *leading, k = x.shape
+    scale = x.new_empty(-(-k // (scheme.block[1] or k)), *leading, dtype=scale_dtype)
+    return (codes, scale.movedim(0, -1)) if prepared(rows, codes, scale) else None
+
+
+def _prepare_encoder(rows: Tensor, scheme: Scheme, scale_dtype: torch.dtype, symmetric_range: bool) -> cache.Prepared:
+    place = places.place_of(rows.device)
+    steps = place.steps([quantize_launch(rows, scheme, scale_dtype, symmetric_range)], ("x", "codes", "scale"))
+
+    def encode(*tensors: Tensor) -> bool:
+        place.run(steps, (None, *tensors))
+        return True
+
+    return encode

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidInputError
+from ..op.shortcut import shortcut
 from ..plan.call import ACTIVATIONS
 from ..plan.strategy import Strategy
 from ..quant.scheme import Scheme
@@ -47,9 +48,13 @@ class Linear(nn.Linear):
         vars(self).update(options)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.activation_scheme is not None:
-            input = _quantized_input(input, self.activation_scheme)
-        return linear(input, self.weight, self.bias, self.activation, self.strategy)
+        weight, bias, scheme = self.weight, self.bias, self.activation_scheme
+        if scheme is None or not _is_preset(scheme):
+            if (result := shortcut(input, weight, bias, self.activation, self.strategy, True, scheme)) is not None:
+                return result
+        if scheme is not None:
+            input = _quantized_input(input, scheme)
+        return linear(input, weight, bias, self.activation, self.strategy)
 
     def extra_repr(self) -> str:
         scheme = self.weight.scheme if isinstance(self.weight, QuantizedTensor) else None
@@ -81,9 +86,12 @@ def checked_options(
     }
 
 
+def _is_preset(scheme: str) -> bool:
+    return "-" not in scheme
+
+
 def _quantized_input(x: Tensor, scheme: str) -> Tensor:
-    is_preset = "-" not in scheme
-    quantized = quantize(x, scheme, scale_dtype=None if is_preset else torch.float32, check=False)
+    quantized = quantize(x, scheme, scale_dtype=None if _is_preset(scheme) else torch.float32, check=False)
     if torch.is_grad_enabled() and x.requires_grad:  # the gradient passes straight through the rounding
         return quantized.dequantize() + (x - x.detach())
     return quantized

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidInputError
-from ..torch_private import has_hooks
 from ..tensor import QuantizedTensor
 from ..tensor.subclass import parts_of, wrap
+from ..torch_private import has_hooks
 from .convert import saving_hook
 from .linear import Linear, as_parameter
 from .selection import weights_of

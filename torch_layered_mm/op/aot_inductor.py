@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plan.problem import dtype_name
 from .. import torch_private
+from ..plan.problem import dtype_name
 from .library import MM, SCHEMA, library
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..quant.formats import INTEGERS
+from ..torch_private import DispatchKey, DispatchKeySet, ExcludeKeys
 from .library import MM, library
 from .products import without_precision
-from ..torch_private import DispatchKey, DispatchKeySet, ExcludeKeys
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)  # PyTorch's autocast leaves float64 alone too
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .. import backends
+from .. import backends, torch_private
 from ..plan.call import TENSORS, Call
-from .. import torch_private
+from ..torch_private import AFTER_AUTOGRAD, BelowAutograd, DispatchKey, DispatchKeySet, any_requires_grad, in_dual_level
 from . import derivatives
 from .library import MM, library
-from ..torch_private import AFTER_AUTOGRAD, BelowAutograd, DispatchKey, DispatchKeySet, any_requires_grad, in_dual_level
 
 # What is left below autograd when no mode, subclass or transform takes part.
 _PLAIN = {DispatchKeySet(key).raw_repr() for key in (DispatchKey.CPU, DispatchKey.CUDA)}

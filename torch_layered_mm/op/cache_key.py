@@ -7,8 +7,8 @@ import functools
 import hashlib
 from pathlib import Path
 
-from ..version import __version__
 from .. import torch_private
+from ..version import __version__
 
 _ENTRY = "torch.ops.layered.mm"
 

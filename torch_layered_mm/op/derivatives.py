@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..errors import UnavailableError
 from ..plan.call import TENSORS, Call
 from ..quant.formats import FLOATS
-from .. import torch_private
 from .library import MM
 from .products import backward_strategy, is_one, sum_to, values_grad
 from .scale_grads import scale_grads

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..plan.call import TENSORS, Call
 from ..plan.checks import check
-from .. import torch_private
 from .library import MM
 
 Axis = int | str  # a batch dimension of the output, "m", "n" or "k"

@@ -76,7 +76,7 @@ def named_device(name: str) -> Device:
     """A described GPU, with the installed Triton as its compiler."""
     gpu = GPUS.get(name.lower()) if isinstance(name, str) else None
     if gpu is None:
-        raise InvalidInputError(f"gpu is {name!r}; expected one of {', '.join(GPUS)}")
+        raise InvalidInputError(f"gpu is {name!r}; expected one of {', '.join(GPUS)}, or cpu")
     return dataclasses.replace(gpu, triton=_installed_triton())
 
 

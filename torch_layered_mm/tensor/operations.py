@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..torch_private import DisableTorchFunctionSubclass, is_tracing
 from ..quant.formats import FLOATS
+from ..torch_private import DisableTorchFunctionSubclass, is_tracing
 from .parts import TENSORS, Parts, concatenated, refusal
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..torch_private import is_tracing
 from ..quant.dequantize import dequantize
 from ..quant.packing import pack, unpack
 from ..quant.scheme import Scheme
 from ..quant.windows import Window, broadcast, slab_size, whole, windows
+from ..torch_private import is_tracing
 
 TENSORS = ("codes", "scale", "zero", "global_scale", "order")
 _FACTORS = TENSORS[1:4]  # the parts that may broadcast

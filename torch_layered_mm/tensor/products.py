@@ -11,10 +11,10 @@ from ..op.front import mm
 from ..op.library import MM
 from ..op.sharding import transposed_weight
 from ..op.shortcut import shortcut
-from ..torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
 from ..plan.call import TENSORS, Call
 from ..quant.dequantize import decode_scale
 from ..quant.formats import FLOATS
+from ..torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
 from .parts import refusal
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of
 
@@ -54,6 +54,11 @@ def _unwrapped_product(*args: Any, **kwargs: Any) -> Tensor:
 
 
 @handles(FUNCTIONS, F.linear)
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result = shortcut(input, weight, bias, None, None, True)
+    return linear(input, weight, bias) if result is None else result
+
+
 @handles(OPERATORS, aten.linear.default)
 def linear(
     input: Tensor,
@@ -63,8 +68,6 @@ def linear(
     strategy: str | None = None,
 ) -> Tensor:
     """`activation(input @ weight.T + bias)`, for any kind of weight. A layer's usual call transposes no wrapper."""
-    if (result := shortcut(input, weight, bias, activation, strategy, True)) is not None:
-        return result
     if isinstance(weight, QuantizedTensor) and not is_tracing() and _is_plain(weight) and weight.codes.dim() == 2:
         codes, scale, zero = weight.codes.t(), weight.scale.t(), None if weight.zero is None else weight.zero.t()
         options: dict[str, Any] = {"rhs_scheme": weight._along_k, "activation": activation, "strategy": strategy}

@@ -8,12 +8,12 @@ from torch import Tensor
 from .. import backends
 from ..errors import InvalidInputError
 from ..op.library import library
-from ..torch_private import is_exporting
 from ..plan.checks import MAX_RANK
 from ..quant.dequantize import decode_scale
 from ..quant.formats import E8M0, FLOATS, SCALES, STORES
 from ..quant.quantize import Encoded, Recipe, allocate, encode
 from ..quant.scheme import PRESETS, Scheme
+from ..torch_private import is_exporting
 from .parts import refusal
 from .subclass import QuantizedTensor, checked_dim
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..plan.call import Operand
 from ..plan.checks import logical_shape
 from ..quant.formats import FLOATS
 from ..quant.scheme import Scheme
+from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..version import __version__
 from .parts import TENSORS, Parts, refusal
 

@@ -3,6 +3,7 @@
     keys.py        which calls share a plan
     planner.py     chooses between the two, and configures the kernel
     binding.py     a plan as a function of tensors
+    encoding.py    the same for the kernel that quantizes activations
     explaining.py  a plan in words
     compiler.py    LLVM: the processor's features, and machine code from `kernels/`
     reference.py   the product in PyTorch's operations
@@ -11,7 +12,8 @@
 """
 
 from .binding import AsCall, prepare
+from .encoding import prepare_encoder
 from .explaining import explain
-from .keys import key_of, quick_key, tensors_by_rows
+from .keys import key_of, quick_key
 
-__all__ = ["AsCall", "explain", "key_of", "prepare", "quick_key", "tensors_by_rows"]
+__all__ = ["AsCall", "explain", "key_of", "prepare", "prepare_encoder", "quick_key"]

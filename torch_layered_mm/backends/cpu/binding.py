@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import os
 import struct
 from collections.abc import Callable, Sequence
 from math import prod
@@ -16,7 +15,7 @@ from ...plan.call import TENSORS, Call, Signature
 from ...plan.problem import WHOLE, Problem
 from ...quant.dequantize import dequantize
 from ...torch_private import BelowAutograd
-from . import planner, reference
+from . import planner, reference, threads
 from .config import ADDRESSES, DIRECT_ROWS, NO_MEMORY, PANEL, KernelConfig, row_count
 
 Run = Callable[[Sequence[Any]], Tensor]
@@ -24,23 +23,6 @@ AsCall = Callable[[Sequence[Any]], Call]
 
 LHS_SCALE = TENSORS.index("lhs_scale")
 new_empty, _data_ptr = Tensor.new_empty, Tensor.data_ptr
-
-
-class _Threads:
-    """OpenMP's threads don't survive a fork, and a child that waited for them would hang."""
-
-    in_use = lost = False
-
-    def before_fork(self) -> None:
-        self.in_use = torch.get_num_threads() > 1
-
-    def in_child(self) -> None:
-        self.lost |= self.in_use
-
-
-_threads = _Threads()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_threads.before_fork, after_in_child=_threads.in_child)
 
 
 def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: AsCall, use_kernels: bool) -> Run:
@@ -70,8 +52,8 @@ def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: A
 
 def with_rows(signature: Signature, rows: Sequence[int]) -> Signature:
     """For an lhs with other dimensions before K."""
-    shapes = (*rows, signature.n), (*rows, signature.out_shape[-1])
-    return Signature(tuple(rows[:-1]), rows[-1], signature.n, signature.k, *shapes, *signature[6:])
+    product_shape, out_shape = (*rows, signature.n), (*rows, signature.out_shape[-1])
+    return signature._replace(batch=tuple(rows[:-1]), m=rows[-1], product_shape=product_shape, out_shape=out_shape)
 
 
 def stand_in(call: Call, signature: Signature, by_rows: Sequence[int]) -> tuple[Call, Signature]:
@@ -110,7 +92,7 @@ class _Launch:
             name = self.names[addresses.index(0)]
             raise InvalidInputError(f"{name} has no memory, as its storage was freed; expected a tensor with data")
         entry = self.entries.get(m if m <= DIRECT_ROWS else PANEL) or self._compile(m)
-        status = entry(self.pack(*addresses, _data_ptr(out), m, _threads.lost) + self.constants)
+        status = entry(self.pack(*addresses, _data_ptr(out), m, threads.lost) + self.constants)
         return self._mend(out, status, tensors) if status else out
 
     def _compile(self, m: int) -> Callable[[bytes], int]:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import torch
 
-from .config import KernelConfig
-from .kernels import batch, epilogue, global_, rows
+from .config import EncodeConfig, KernelConfig
+from .kernels import batch, encode, epilogue, global_, rows
 from .kernels.tile import INSTRUCTION_SETS
 
 Entry = Callable[[bytes], int]
@@ -36,12 +36,16 @@ class Processor(NamedTuple):
         """Those that it has, the best first."""
         return [name for name, isa in INSTRUCTION_SETS.items() if self.features.issuperset(isa.features)]
 
+    def limited_to(self, instruction_set: str) -> "Processor":
+        return self._replace(features=frozenset(INSTRUCTION_SETS[instruction_set].features))
+
     def multiplies(self, dtype: torch.dtype) -> bool:
         return not self.features.isdisjoint(_HALF_FEATURES.get(dtype, ()))
 
     def machine(self, **options: Any) -> llvm.TargetMachine:
-        features = ",".join(f"+{feature}" for feature in sorted(self.features))
-        # The name only tunes. A virtual machine may lack features that it implies.
+        tuning = ["fast-dpwssd"] if "avx512vnni" in self.features else []  # else LLVM splits that instruction in two
+        features = ",".join(f"+{feature}" for feature in (*sorted(self.features), *tuning))
+        # No model is named, since a virtual machine may lack features that its name implies.
         return llvm.Target.from_triple(self.triple).create_target_machine(features=features, **options)
 
 
@@ -79,24 +83,32 @@ def functions_of(config: KernelConfig, row_count: int) -> list[Function]:
 
 
 def compile_kernel(config: KernelConfig, row_count: int) -> Entry:
+    return load(functions_of(config, row_count))
+
+
+def compile_encoder(config: EncodeConfig) -> Entry:
+    return load([Function(encode.generate, (config,))])
+
+
+def load(functions: list[Function]) -> Entry:
     with _lock:
-        *_, address = map(_compile, functions_of(config, row_count))
+        *_, address = (_compile(function, processor()) for function in functions)
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(address)  # a call releases the GIL
 
 
 @functools.cache
-def _compile(function: Function) -> int:
-    engine = _engine()
+def _compile(function: Function, target: Processor) -> int:
+    engine = _engine(target)
     engine.add_module(function.parse())
     engine.finalize_object()
     return engine.get_function_address(function.name)
 
 
 @functools.cache
-def _engine() -> llvm.ExecutionEngine:
+def _engine(target: Processor) -> llvm.ExecutionEngine:
     """It owns the machine code."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     library = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.[sd]*"))))
     llvm.add_symbol("torch_parallel_for", ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value)
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor().machine(jit=True))
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine(jit=True))

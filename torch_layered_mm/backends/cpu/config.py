@@ -21,6 +21,10 @@ PLAN_FIELDS = ("n", "k", "batches", "batch_rank", "rhs_bytes", *(f"{x}_stride{i}
 # Then, for each batch dimension from the innermost: its size, and each tensor's block and stride along it.
 BATCH_FIELDS = ("size", *(f"{x}_{what}" for x in ADDRESSES for what in ("block", "stride")))
 
+ENCODE_LANES = 16
+_ENCODED = ("x", "codes", "scale")
+ENCODE_FIELDS = (*_ENCODED, *(f"{x}_stride{i}" for x in _ENCODED for i in (0, 1)), "rows", "k", "group", "one_thread")
+
 # Bits of a kernel's result.
 NOT_FINITE = 1  # integer multiplicands couldn't hold some sums, and NaN stands in their outputs
 NO_MEMORY = 2
@@ -86,3 +90,11 @@ class KernelConfig(NamedTuple):
     rows: RowsConfig
     weight: WeightConfig
     epilogue: EpilogueConfig
+
+
+class EncodeConfig(NamedTuple):
+    format: Format
+    bottom: float  # the least value that a code may take
+    x: ViewConfig
+    codes: ViewConfig
+    scale: ViewConfig

@@ -3,13 +3,15 @@
 import functools
 import operator
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from ...plan.call import TENSORS, Call
+from ...plan.call import TENSORS
 from ...quant.scheme import Scheme
 
-LHS_FACTORS = TENSORS.index("lhs_scale"), TENSORS.index("lhs_zero")
+_OF_RHS = frozenset(index for index, name in enumerate(TENSORS) if name.startswith("rhs"))
+_LHS_FACTORS = TENSORS.index("lhs_scale"), TENSORS.index("lhs_zero")
 
 _describe, _stride = operator.attrgetter("shape", "dtype", "is_cpu"), Tensor.stride
 
@@ -21,30 +23,24 @@ def quick_key(given: Sequence[Tensor]) -> Hashable:
     return len(shape), shape[-1], lhs.dtype, lhs.is_contiguous(), *map(_describe, others), *map(_stride, others)
 
 
-def key_of(call: Call, by_rows: Sequence[int]) -> Hashable:
-    """All that the checks and the plan depend on, without the rows of the tensors at the positions `by_rows`."""
-    return tuple(
-        (x.dim(), x.shape[-1], x.dtype, x.is_cpu) if index in by_rows else (_describe(x), x.stride())
-        for index, x in enumerate(call.tensors)
-        if x is not None
-    )
-
-
-def tensors_by_rows(call: Call) -> list[int]:
-    """The positions of the tensors that have a row for each of the lhs's. Empty if more than they depends on M."""
-    if call.lhs.dim() < 2 or call.rhs.dim() != 2:
-        return []
-    found, rows = [], call.lhs.shape[:-1]
-    for index, tensor in enumerate(call.tensors):
-        if tensor is None or tensor.dim() < 2 or TENSORS[index].startswith("rhs"):
+def key_of(tensors: Sequence[Any], lhs_scheme: str | None, rhs_scheme: str | None) -> tuple[Hashable, list[int]]:
+    """The key of any call, and the positions of the tensors whose rows it leaves out, as each has the lhs's."""
+    rows, key, by_rows = tensors[0].shape[:-1], list[Any](), []
+    is_general = bool(rows) and tensors[1].dim() == 2
+    for index, tensor in enumerate(tensors):
+        if tensor is None:
             continue
-        if tensor.shape[:-1] != rows or not (index in LHS_FACTORS or tensor.is_contiguous()):
-            return []
-        found.append(index)
-    if call.lhs_scheme is not None:
-        is_activations = call.rhs_scheme is not None and LHS_FACTORS[0] in found
-        return found if is_activations and _scales_each_row(call.lhs_scheme) else []
-    return found
+        if index in _OF_RHS or len(shape := tensor.shape) < 2:
+            key += _describe(tensor), tensor.stride()
+        else:
+            is_general &= shape[:-1] == rows and (index in _LHS_FACTORS or tensor.is_contiguous())
+            key += len(shape), shape[-1], tensor.dtype, tensor.is_cpu
+            by_rows.append(index)
+    if lhs_scheme is not None:  # it must be the activations, and not the weight
+        is_general &= rhs_scheme is not None and _LHS_FACTORS[0] in by_rows and _scales_each_row(lhs_scheme)
+    if is_general:
+        return ("any rows", *key), by_rows
+    return tuple((_describe(tensor), tensor.stride()) for tensor in tensors if tensor is not None), []
 
 
 @functools.lru_cache(maxsize=1024)

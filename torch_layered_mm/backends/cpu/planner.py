@@ -1,7 +1,8 @@
 """Chooses between a generated kernel and PyTorch's operations for a CPU call, and configures the kernel."""
 
+import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -48,20 +49,36 @@ class CpuPlan:
     otherwise: str  # why PyTorch takes the others
 
 
-def host() -> "Processor":
+@functools.cache
+def _missing_llvmlite() -> str | None:
     try:
-        from .compiler import processor
+        from . import compiler  # noqa: F401
     except (ImportError, OSError) as error:
-        raise NoKernelError(f"the kernels need llvmlite, which can't be imported: {error}") from error
+        return f"the kernels need llvmlite, which can't be imported: {error}"
+    return None
+
+
+def host() -> "Processor":
+    """This processor, if kernels can run on it."""
+    if reason := _missing_llvmlite():
+        raise NoKernelError(reason)
+    from .compiler import processor
+
+    if not processor().instruction_sets:
+        raise NoKernelError(f"this processor, {processor().name}, has neither AVX2 nor NEON's dot product")
     return processor()
+
+
+def has_kernels() -> bool:
+    try:
+        return bool(host())
+    except NoKernelError:
+        return False
 
 
 def pytorch_multiplies(dtype: torch.dtype) -> bool:
     """Whether PyTorch has instructions for this 16-bit dtype here."""
-    try:
-        return dtype in _HALVES and host().multiplies(dtype)
-    except NoKernelError:
-        return False
+    return dtype in _HALVES and has_kernels() and host().multiplies(dtype)
 
 
 def plan(call: Call, signature: Signature) -> CpuPlan:
@@ -71,26 +88,26 @@ def plan(call: Call, signature: Signature) -> CpuPlan:
         raise NoKernelError(f"the kernels sum in float32, and this product sums in {dtype_name(signature.sum_dtype)}")
     if 0 in sizes or max(sizes) > MAX_EXTENT:
         raise NoKernelError("there is nothing to multiply" if 0 in sizes else f"a size exceeds {MAX_EXTENT}")
-    processor = host()
-    if not processor.instruction_sets:
-        raise NoKernelError(f"this processor, {processor.name}, has neither AVX2 nor NEON's dot product")
-
-    problem = describe(call, signature)
+    processor, problem = host(), describe(call, signature)
     transposed = problem.lhs.format is not None and problem.rhs.format is None
     if transposed:
-        out = Layout.contiguous(torch.float32, (*problem.batch, problem.n, problem.m))
-        problem = Problem(
-            problem.batch, problem.n, problem.m, problem.k, problem.rhs, problem.lhs, out, *[out.dtype] * 2
-        )
+        problem = _transposed(problem)
     decodes_lhs = problem.lhs.format is not None and not _reads_codes(problem.lhs)
     if decodes_lhs:
         problem = describe(_with_decoded_lhs(call, signature), signature)
 
     format, isa = problem.rhs.format or _DENSE_FORMATS[problem.rhs.data.dtype], processor.instruction_sets[0]
     tile, reason = _choose_tile(problem, format, isa, "ieee" if decodes_lhs else signature.strategy.precision)
-    kernels = (_configure(problem, choice) for choice in (tile, TileConfig(isa, format, torch.float32, DEPTH)))
-    rows = (_ANY_ROWS, "") if signature.strategy.batch_invariant else _rows_of(problem, processor, decodes_lhs)
-    return CpuPlan(processor, problem, *kernels, reason, transposed, decodes_lhs, *rows)
+    kernel, exact = _configure(problem, tile), _configure(problem, TileConfig(isa, format, torch.float32, DEPTH))
+    rows, otherwise = _rows_of(problem, processor, decodes_lhs)
+    rows = _ANY_ROWS if signature.strategy.batch_invariant else rows
+    return CpuPlan(processor, problem, kernel, exact, reason, transposed, decodes_lhs, rows, otherwise)
+
+
+def _transposed(problem: Problem) -> Problem:
+    """With the operands swapped, and no epilogue."""
+    out = Layout.contiguous(torch.float32, (*problem.batch, problem.n, problem.m))
+    return Problem(problem.batch, problem.n, problem.m, problem.k, problem.rhs, problem.lhs, out, out.dtype, out.dtype)
 
 
 def _with_decoded_lhs(call: Call, signature: Signature) -> Call:
@@ -153,21 +170,19 @@ def _rows_of(problem: Problem, processor: "Processor", decodes_lhs: bool) -> tup
 
 
 def _configure(problem: Problem, tile: TileConfig) -> KernelConfig:
-    lhs, rhs = problem.lhs, problem.rhs
-    data = lhs.data._replace(dtype=lhs.format.dtype) if lhs.format and lhs.format.dtype else lhs.data
-    terms = {name: (layout := getattr(problem, name)) and _view(name, layout) for name in ("alpha", "bias", "residual")}
+    layouts = problem.layouts()
+    if problem.lhs.format and problem.lhs.format.dtype:
+        layouts["lhs"] = layouts["lhs"]._replace(dtype=problem.lhs.format.dtype)
+    views = {name: _view(name, layout) for name, layout in layouts.items()}
+    out = ViewConfig("out", problem.out.dtype, (1, 1), (False, True))
     along_k, field_bits = _reader(problem, tile.format)
+    ragged = problem.k * tile.format.bits % 32 != 0 and not tile.is_integer
     return KernelConfig(
-        RowsConfig(tile, _view("lhs", data), lhs.scale and _view("lhs_scale", lhs.scale)),
-        WeightConfig(
-            tile, along_k, field_bits,
-            ragged=problem.k * tile.format.bits % 32 != 0 and not tile.is_integer,
-            scale=rhs.scale and _view("rhs_scale", rhs.scale),
-            zero=rhs.zero and _view("rhs_zero", rhs.zero),
-        ),
+        RowsConfig(tile, views["lhs"], views.get("lhs_scale")),
+        WeightConfig(tile, along_k, field_bits, ragged, views.get("rhs_scale"), views.get("rhs_zero")),
         EpilogueConfig(
-            tile.instruction_set, activation=problem.activation, out=ViewConfig("out", problem.out.dtype, (1, 1), (False, True)),
-            reports_overflow=tile.is_integer, **terms,
+            tile.instruction_set, views.get("alpha"), views.get("bias"), problem.activation, views.get("residual"),
+            out, reports_overflow=tile.is_integer,
         ),
     )  # fmt: skip
 

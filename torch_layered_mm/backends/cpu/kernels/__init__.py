@@ -7,6 +7,7 @@
         stage.py        decodes a word into multiplicands
         tile.py         multiplies and adds; the table of instruction sets
       epilogue.py     alpha, bias, activation, residual, and the write
+    encode.py       a kernel of its own, which quantizes activations
 
 A vector lane is an output column throughout, so scales load as they are stored and nothing is summed across lanes.
 """

@@ -37,8 +37,8 @@ def generate(name: str, config: WeightConfig, layers: Layers) -> Builder:
     most_rows = b.minimum(b.maximum(STRIP_BYTES // _row_bytes(call, config), STRIP_ROWS[0]), STRIP_ROWS[1])
     rows = b.minimum(cdiv(cdiv(m, cdiv(m, most_rows)), isa.rows) * isa.rows, m)
     strips, tiles = cdiv(m, rows), cdiv(call["n"], isa.columns)
-    for field, value in zip(_SHARED_FIELDS, (call.address, 0, rows, strips, tiles), strict=True):
-        shared[field] = value
+    shared["call"], shared["status"] = call.address, 0
+    shared["rows"], shared["strips"], shared["tiles"] = rows, strips, tiles
 
     units = call["batches"] * strips * tiles
     grain = b.select(call["one_thread"] > 0, units, cdiv(THREAD_WORK, isa.columns * call["k"] * (rows + 3)))

@@ -66,11 +66,13 @@ class Value:
 
     def view(self, element: Type) -> "Value":
         """The same bits, as elements of another type."""
-        count = self.count * _width(self.element) // _width(element)
+        count = self.count * _width(self.element) // _width(element)  # a scalar stays one
         return Value(self.b, self.b.ir.bitcast(self.raw, vector(element, count) if count else element))
 
     def to(self, element: Type, signed: bool = True) -> "Value":
         """Converts each element. `signed` says how to read an integer."""
+        if element == self.element:
+            return self
         grows, to_float = _width(element) > _width(self.element), not isinstance(element, ir.IntType)
         if self.is_float:
             name = "fptosi" if not to_float else "fpext" if grows else "fptrunc"

@@ -3,6 +3,7 @@
 from ..config import NOT_FINITE, EpilogueConfig, ViewConfig
 from .activations import ACTIVATIONS
 from .builder import F32, I32, Builder, Value, vector
+from .numbers import from_float32
 from .tile import INSTRUCTION_SETS
 from .views import View, begin_task
 
@@ -35,6 +36,6 @@ def generate(name: str, config: EpilogueConfig) -> Builder:
         y = ACTIVATIONS[config.activation](y)
         if residual:
             y += residual.load(row, column // gate, count=isa.lanes)
-        out.store(row, column // gate, values=y)
+        out.store(row, column // gate, values=from_float32(y, config.out.dtype))
     b.finish(b.select(b.reduce("or", seen[0].is_nan().to(I32)).equals(0), 0, NOT_FINITE))
     return b

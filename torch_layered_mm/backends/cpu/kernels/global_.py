@@ -137,7 +137,7 @@ class _Stage:
         b, tile = self.b, self.tile
         row_records = [records + row * record_bytes(tile) for row in range(rows)]
         with b.loop(0, self.depth, tile.span) as first:
-            headers = [record + header_at(tile, first // tile.span) for record in row_records]
+            headers = [header_at(record, first, tile) for record in row_records]
             sums = [start for start in map(self._start, headers) for _ in self.parts]
             runs = b.loop(first, b.minimum(first + tile.span, self.depth), self.run, sums)
             with nullcontext(first) if self.run == tile.span else runs as offset:

@@ -22,11 +22,12 @@ _SMALLEST_PEAK = 2.0**-100  # below it, a span's scale would leave the normal ra
 
 
 def record_bytes(tile: TileConfig) -> int:
-    return header_at(tile, DEPTH // tile.span if tile.is_integer else 0)
+    return DEPTH * tile.multiplicand.itemsize + (DEPTH // tile.span * _HEADER if tile.is_integer else 0)
 
 
-def header_at(tile: TileConfig, span: Value | int) -> Value | int:
-    return DEPTH * tile.multiplicand.itemsize + span * _HEADER
+def header_at(record: Value, offset: Value, tile: TileConfig) -> Value:
+    """The header of the span at an offset along K."""
+    return record + offset // tile.span * _HEADER + DEPTH * tile.multiplicand.itemsize
 
 
 def generate(name: str, config: RowsConfig) -> Builder:
@@ -43,7 +44,7 @@ def generate(name: str, config: RowsConfig) -> Builder:
         at = k0 + offset
         with b.when(at < k):
             x = [data.load(first_row + row, at, count=count)]
-            scale = scales and scales.scalar(first_row + row, at)
+            scale = scales.scalar(first_row + row, at) if scales else None
             if scale is not None and not tile.is_integer:
                 x[0] *= scale.splat(count)
             with b.when(at + count > k, x, rarely=True):
@@ -52,7 +53,7 @@ def generate(name: str, config: RowsConfig) -> Builder:
             values = x[0]
             if tile.is_integer:
                 values, scale = _rounded(values, tile.multiplicand) if scale is None else (values.to(I32), scale)
-                _write_header(record + header_at(tile, offset // count), values, scale, tile)
+                _write_header(header_at(record, offset, tile), values, scale, tile)
                 values = values.to(stored_type(tile.multiplicand))
                 values = values.pick(word + position for word in range(0, count, len(order)) for position in order)
             b.store(record + offset * tile.multiplicand.itemsize, values)

@@ -161,5 +161,6 @@ def interleave(vectors: list[Value], bits: int) -> list[Value]:
         low = [first + i // 2 + i % 2 * count for first in range(0, count, piece) for i in range(piece)]
         return [left.pick(low, right), left.pick([index + piece // 2 for index in low], right)]
 
-    pairs = zip(halves(*vectors[:2], bits), halves(*vectors[2:], bits), strict=True)  # type: ignore[call-arg]
+    first, second, third, fourth = vectors
+    pairs = zip(halves(first, second, bits), halves(third, fourth, bits), strict=True)
     return [half.view(I32) for left, right in pairs for half in halves(left, right, 2 * bits)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..config import ADDRESSES, CALL_FIELDS, PLAN_FIELDS, ViewConfig
 from .builder import I64, Builder, Operand, Value, vector
-from .numbers import from_float32, stored_type, to_float32
+from .numbers import stored_type, to_float32
 
 # What the batch layer hands to the others: one matrix of each tensor, a block of its output, and scratch memory.
 TASK_FIELDS = (*ADDRESSES, "first_row", "rows", "first_column", "columns", "records", "totals", "stage")
@@ -72,11 +72,11 @@ class View:
         return to_float32(b.load(vector(self.element, count), source[0]), self.config.dtype)
 
     def store(self, *position: Value, values: Value) -> None:
-        """Into a contiguous matrix, up to its edge."""
+        """Values of the stored type, into a contiguous matrix, up to its edge."""
         b, size = self.b, self.config.dtype.itemsize
         target, left, edge = self.address(*position), self.size - position[self.axis], b.stack(values.count * size)
         is_cut = left < values.count
-        b.store(b.select(is_cut, edge, target), from_float32(values, self.config.dtype))
+        b.store(b.select(is_cut, edge, target), values)
         with b.when(is_cut, rarely=True):
             b.call("memcpy", I64, target, edge, left * size)
 

@@ -1,0 +1,90 @@
+"""A call skips the dispatcher only when nothing there would see or change it."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_layered_mm as lmm
+from torch_layered_mm.op.shortcut import shortcut
+
+MM = torch.ops.layered.mm.default
+
+
+@pytest.fixture(params=[None, "uint4-g32", "nvfp4"])
+def layer(request):
+    torch.manual_seed(0)
+    layer = lmm.Linear(64, 32).requires_grad_(False)
+    lmm.quantize_model(layer, request.param)
+    return layer
+
+
+def values(layer):
+    return (layer.weight.dequantize() if isinstance(layer.weight, lmm.QuantizedTensor) else layer.weight).double()
+
+
+def assert_near(got, want):
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_plain_call_takes_it(layer, mode):
+    x = torch.randn(3, 64)
+    want = (x.double() @ values(layer).T + layer.bias).relu()
+    with mode():
+        assert_near(shortcut(x, layer.weight, layer.bias, "relu", None, True), want)
+        assert_near(shortcut(x, layer.weight.T, layer.bias, "relu", None, False), want)
+
+
+def test_modes_and_the_profiler_see_the_operator(layer):
+    seen = []
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    for mode in (Functions, Operators):
+        for grad_mode in (torch.no_grad, torch.inference_mode):
+            seen.clear()
+            with grad_mode(), mode():
+                layer(torch.ones(2, 64))
+            assert seen.count(MM) == 1
+    with torch.profiler.profile() as profile:
+        layer(torch.ones(2, 64))
+    assert "layered::mm" in [event.name for event in profile.events()]
+
+
+def test_transforms_autocast_and_lazy_negation_apply(layer):
+    x, weight = torch.randn(3, 64), values(layer)
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.bfloat16
+    assert_near(layer(torch._neg_view(x)), -x.double() @ weight.T + layer.bias)
+    assert_near(torch.vmap(layer)(x), x.double() @ weight.T + layer.bias)
+    with forward_ad.dual_level():
+        assert_near(forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent, x.double() @ weight.T)
+    layer.bias.requires_grad_()
+    layer(x).sum().backward()
+    assert layer.bias.grad.eq(3).all()
+
+
+def test_a_result_made_without_grad_is_no_view(layer):
+    with torch.no_grad(), lmm.backend("reference"):
+        y = layer(torch.ones(2, 3, 64))
+    assert y.add_(torch.ones((), requires_grad=True)).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [(torch.ones(()), "0 dimensions"), (torch.ones(2, 64).to_sparse_csr(), "layout"), (torch.ones(2, 63), "same K")],
+)
+def test_errors_are_the_operator_s(layer, x, message):
+    layer(torch.ones(2, 64))
+    with pytest.raises(lmm.InvalidInputError, match=message):
+        layer(x)
