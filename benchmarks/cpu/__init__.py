@@ -1,0 +1,1 @@
+"""The CPU report: the generated kernels beside ggml and PyTorch."""

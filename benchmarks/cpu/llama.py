@@ -1,0 +1,60 @@
+"""llama.cpp's own decoding of a transformers Llama, in Q4_0."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+import torch
+
+CONTEXT = 256
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    """Every matrix becomes Q4_0, the embedding too, which has the bits of int4-g32. There is no tokenizer."""
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(CONTEXT)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    names, q4 = (
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
+        gguf.GGMLQuantizationType.Q4_0,
+    )
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # ggml's rotary pairs are neighbours
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        values, target = weight.detach().float().numpy(), names.get_name(name, (".weight",))
+        if weight.dim() == 2:
+            writer.add_tensor(target, gguf.quantize(values, q4), raw_dtype=q4)
+        else:
+            writer.add_tensor(target, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def decoder(path: Path, vocabulary: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function from the next tokens to the last one's logits, on as many threads as PyTorch has."""
+    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    options = llama_cpp.llama_context_default_params()
+    options.n_ctx, options.n_threads, options.n_threads_batch = CONTEXT, *[torch.get_num_threads()] * 2
+    context = llama_cpp.llama_init_from_model(model, options)
+
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        array = (ctypes.c_int32 * tokens.numel())(*tokens.flatten().tolist())
+        if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(array, len(array))):
+            raise RuntimeError("llama.cpp failed to decode")
+        return torch.from_numpy(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (vocabulary,)))
+
+    return step

@@ -1,0 +1,139 @@
+"""The CPU report as tables and a plot."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+Report = dict[str, Any]
+Times = dict[str, dict[str, float]]  # microseconds by contender and M
+
+ROWS = (1, 4, 16, 128)
+DENSE = "float32 torch"
+TITLES = {
+    "int4-g128 int8": "`int4-g128`, `precision=int8`",
+    "int4-g128 bfloat16": "`int4-g128`, bfloat16",
+    "int4-g128 float32": "`int4-g128`, float32",
+    "int4-g32 int8": "`int4-g32`, `precision=int8`",
+    "int4-g32 bfloat16": "`int4-g32`, bfloat16",
+    "int8-g32 bfloat16": "`int8-g32`, bfloat16",
+}
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in (header, rule, *rows))
+
+
+def ggml_time(times: Times, bits: str, m: int | str) -> float:
+    return min(row[str(m)] for name, row in times.items() if name.startswith(f"ggml Q{bits}"))
+
+
+def _products_table(shape: str, threads: str, times: Times) -> str:
+    n, k = map(int, shape.split("x"))
+    # Bytes a microsecond, of whichever reads float32 weights the fastest.
+    bandwidth = 4 * n * k / min(*times["reading the weight"].values(), times[DENSE]["1"])
+    rows: list[list[object]] = [["PyTorch float32", *(f"{times[DENSE][str(m)]:,.0f}" for m in ROWS), ""]]
+    rows += [[f"ggml, {bits} bits", *(f"{ggml_time(times, bits, m):,.0f}" for m in ROWS), ""] for bits in "48"]
+    for name, title in TITLES.items():
+        bits, group = name[3], int(name.split()[0].partition("-g")[2])
+        cells = (f"{times[name][str(m)]:,.0f} ({times[name][str(m)] / ggml_time(times, bits, m):.2f})" for m in ROWS)
+        rows.append([title, *cells, f"{n * k * (int(bits) / 8 + 2 / group) / times[name]['1'] / bandwidth:.0%}"])
+    title = f"{n} × {k}, {threads} thread{'s' if threads != '1' else ''}"
+    return table([title, *(f"M = {m}" for m in ROWS), f"of {bandwidth / 1000:.1f} GB/s"], rows)
+
+
+def _products(report: Report) -> str:
+    by_threads = report["products"]
+    shapes = next(iter(by_threads.values()))
+    return "\n\n".join(
+        _products_table(shape, count, by_threads[count][shape]) for shape in shapes for count in by_threads
+    )
+
+
+def _schemes(report: Report) -> str:
+    def row(name: str, times: Times) -> list[str]:
+        scheme, how = name.split()
+        peers = times[DENSE], times[f"{scheme} reference"]
+        cells = (" / ".join(f"{time / peer[m]:.2f}" for peer in peers) for m, time in times[name].items())
+        return [f"`{scheme}`" + (", W8A8" if how == "W8A8" else ""), *cells]
+
+    first = next(iter(report["schemes"].values()))[DENSE]
+    return table(["weight", *(f"M = {m}" for m in first)], (row(*item) for item in report["schemes"].items()))
+
+
+def _host(report: Report) -> str:
+    layers = report["host"]["layers"]
+    rows = [
+        [f"a 64 × 64 layer, {name}", f"{time:.0f} µs ({time / layers['nn.Linear']:.1f}×)"]
+        for name, time in layers.items()
+    ]
+    return table(
+        ["on the host", "time"], [*rows, ["compiling for the model's first token", f"{report['host']['compiling']} s"]]
+    )
+
+
+def _model(report: Report) -> str:
+    counts = report["model"]
+    rows = (
+        [name, *(f"{speeds[name]} ({speeds[name] / speeds['float32']:.2f}×)" for speeds in counts.values())]
+        for name in next(iter(counts.values()))
+    )
+    return table(["tokens a second", *(f"{count} thread{'s' if count != '1' else ''}" for count in counts)], rows)
+
+
+def _quality(report: Report) -> str:
+    return table(["beside the int4 model in true float32", "KL"], report["quality"].items())
+
+
+def _setup(report: Report) -> str:
+    setup = report["setup"]
+    versions = ", ".join(f"{name} {version}" for name, version in setup["versions"].items())
+    return (
+        f"- Processor: {setup['processor']}, with the `{setup['instruction set']}` kernels.\n- Versions: {versions}.\n"
+        f"- ggml was built for this processor, with {', '.join(setup['ggml features'])}."
+    )
+
+
+SECTIONS: dict[str, Callable[[Report], str]] = {
+    "setup": _setup,
+    "products": _products,
+    "schemes": _schemes,
+    "host": _host,
+    "model": _model,
+    "quality": _quality,
+}
+
+
+def plot(report: Report, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    threads, shapes = next(iter(report["products"].items()))
+    shape, times = next(iter(shapes.items()))
+    figure, rows = Figure(figsize=(7.5, 3.8), layout="constrained"), list(map(int, times[DENSE]))
+    axes = figure.subplots()
+    lines = {name: f"ours: {TITLES[name].replace('`', '')}" for name in list(TITLES)[:3]} | {DENSE: "PyTorch float32"}
+    for name, label in lines.items():
+        speeds = [ggml_time(times, "4", m) / times[name][str(m)] for m in rows]
+        axes.plot(rows, speeds, marker="o", markersize=4, label=label, color="gray" if name == DENSE else None)
+    axes.axhline(1, color="black", linewidth=1, linestyle="--", label="ggml's fastest 4-bit kernel")
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(rows, map(str, rows))
+    axes.set(xlabel="M, the tokens in a call", ylabel="speed beside ggml (higher is faster)", ylim=(0, None))
+    axes.set_title(
+        f"A {shape.replace('x', ' × ')} weight on {threads} thread\n{report['setup']['processor']}", fontsize=10
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False, fontsize=8)
+    figure.savefig(path, dpi=120, metadata={"Software": None})
+
+
+def write(report: Report, docs: Path) -> None:
+    """Fills each `<!-- name -->` … `<!-- /name -->` of the page."""
+    text = (docs / "cpu.md").read_text(encoding="utf-8")
+    for name, section in SECTIONS.items():
+        body = section(report) if name in report else "Not measured."
+        text = re.sub(f"(?s)(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", f"\n\n{body}\n\n", text)
+    (docs / "cpu.md").write_text(text, encoding="utf-8")
+    if "products" in report:
+        plot(report, docs / "cpu.png")

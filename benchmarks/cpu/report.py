@@ -1,0 +1,107 @@
+"""Times the CPU kernels beside ggml, PyTorch and llama.cpp, and writes the figures into docs/cpu.md.
+
+    make cpu-report [ARGS="--only products --shapes 2048x8192 --out /tmp/cpu.json"]
+
+Run it on an idle machine. Each part is saved as it ends, and parts that are left out keep their last figures.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.cpu import ggml, model, page, products
+from torch_layered_mm.backends.cpu import compiler
+
+RESULTS = Path(__file__).parents[1] / "results" / "cpu.json"
+PACKAGES = ("torch", "llvmlite", "llama-cpp-python", "transformers")
+ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
+HEADLINE = [
+    "float32 torch", products.READ, "ggml 4", "ggml 8", "int4-g128 int8", "int4-g128 bfloat16", "int4-g128 float32",
+    "int4-g32 int8", "int4-g32 bfloat16", "int8-g32 bfloat16",
+]  # fmt: skip
+SCHEMES = (
+    "int2-g64", "int4-g128", "uint4-g32", "int4-g16", "nf4-g64", "mxfp4", "nvfp4", "int8-channel", "uint8-g32",
+    "e4m3-channel", "e4m3-b128x128", "e5m2-channel", "mxfp8", "int4-g128-mn", "int4-b128x1-mn", "bfloat16", "float16",
+)  # fmt: skip
+
+
+def processor_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if platform.system() == "Linux" else []
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
+    return f"{name} ({compiler.processor().name})"
+
+
+def on_threads(measure: Callable[[], Any], counts: list[int]) -> dict[str, Any]:
+    results = {}
+    for count in counts:
+        torch.set_num_threads(count)
+        results[str(count)] = measure()
+    torch.set_num_threads(1)
+    return results
+
+
+def schemes(shape: str, seconds: float) -> dict[str, Any]:
+    """Each beside PyTorch's float32 and the reference backend, in a race of its own."""
+    ways = [(scheme, "bfloat16") for scheme in SCHEMES] + [("int8-channel", "W8A8")]
+    return {
+        f"{scheme} {how}": products.measure(
+            shape, ["float32 torch", f"{scheme} reference", f"{scheme} {how}"], (1, 16, 128, 1024), seconds
+        )
+        for scheme, how in ways
+    }
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=("products", "schemes", "host", "model", "quality"))
+    parser.add_argument("--shapes", nargs="+", default=["4096x4096", "576x1536", "4096x14336"], metavar="NxK")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each contender and M")
+    parser.add_argument("--instruction-set", choices=compiler.processor().instruction_sets, help="the best by default")
+    parser.add_argument("--out", type=Path, help="a JSON file for the results, which leaves the docs alone")
+    options = parser.parse_args()
+    if not {"avx2", "neon"} & set(ggml.features()):
+        parser.exit(1, "this ggml was built without AVX2 or NEON, so beating it would mean nothing\n")
+    if options.instruction_set:
+        limited = compiler.processor().limited_to(options.instruction_set)
+        compiler.processor = lambda: limited
+
+    def all_shapes() -> dict[str, Any]:
+        first, *others = options.shapes
+        rows = {first: ROWS} | dict.fromkeys(others, page.ROWS)
+        return {shape: products.measure(shape, HEADLINE, rows[shape], options.seconds) for shape in rows}
+
+    parts: dict[str, Callable[[], Any]] = {
+        "products": lambda: on_threads(all_shapes, options.threads),
+        "schemes": lambda: schemes(options.shapes[0], options.seconds),
+        "host": lambda: {"layers": products.tiny_layers(), "compiling": model.seconds_compiling()},
+        "model": lambda: on_threads(model.tokens_a_second, options.threads),
+        "quality": model.divergences,
+    }
+    setup = {
+        "processor": processor_name(),
+        "instruction set": compiler.processor().instruction_sets[0],
+        "ggml features": ggml.features(),
+        "versions": {name: importlib.metadata.version(name) for name in PACKAGES},
+    }
+    path = options.out or RESULTS
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    report = earlier if earlier.get("setup") == setup else {"setup": setup}
+    torch.set_num_threads(1)
+    for name in options.only or parts:
+        report[name] = parts[name]()
+        path.write_text(json.dumps(report, indent=1) + "\n")
+        print(page.SECTIONS[name](report), end="\n\n", flush=True)
+    if not options.out:
+        page.write(report, Path(__file__).parents[2] / "docs")
+
+
+if __name__ == "__main__":
+    main()
