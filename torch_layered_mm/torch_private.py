@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,15 +35,30 @@ _IDLE = {  # what a thread includes outside and inside `inference_mode`, with no
     (DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)).raw_repr(),
     DispatchKeySet(DispatchKey.BackendSelect).raw_repr(),
 }
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _has_autocast = torch._C._is_any_autocast_enabled
 _has_profiler = torch._C._autograd._profiler_enabled
 
 
-def is_dispatch_plain() -> bool:
-    """Whether nothing on this thread would see or change a call on its way through the dispatcher."""
-    is_watched = _has_function_mode() or _has_autocast() or _has_profiler() or forward_ad._current_level >= 0
-    return not is_watched and _included_keys().raw_repr() in _IDLE
+def is_watched() -> bool:
+    """Whether something on this thread would see a call that no dispatch key stands for."""
+    return _has_function_mode() or _has_profiler() or forward_ad._current_level >= 0
+
+
+def has_plain_keys() -> bool:
+    """Whether this thread has no autocast, dispatch mode, transform or tracer."""
+    return not _has_autocast() and _included_keys().raw_repr() in _IDLE
+
+
+def guard_any_rows(lhs: torch.Tensor, *others: torch.Tensor) -> Callable[..., bool]:
+    """A test that tensors are like these in type, dtype, sizes, strides, `requires_grad` and dispatch keys.
+
+    Those include the thread's own keys. Of the lhs's sizes and strides, only its last size counts.
+    """
+    sizes = [[*[None] * (lhs.dim() - 1), lhs.shape[-1]], *(list(x.shape) for x in others)]
+    strides = [[None] * lhs.dim(), *(list(x.stride()) for x in others)]
+    return _TensorGuards(lhs, *others, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def mutates(target: object) -> bool:

@@ -1,8 +1,11 @@
 """A call skips the dispatcher only when nothing there would see or change it."""
 
+import itertools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,6 +20,9 @@ def layer(request):
     torch.manual_seed(0)
     layer = lmm.Linear(64, 32).requires_grad_(False)
     lmm.quantize_model(layer, request.param)
+    for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad):  # a guard must notice each change too
+        with mode():
+            layer(torch.ones(5, 64))
     return layer
 
 
@@ -82,9 +88,24 @@ def test_a_result_made_without_grad_is_no_view(layer):
 
 @pytest.mark.parametrize(
     ("x", "message"),
-    [(torch.ones(()), "0 dimensions"), (torch.ones(2, 64).to_sparse_csr(), "layout"), (torch.ones(2, 63), "same K")],
+    [(torch.ones(()), "0 dimensions"), (torch.ones(2, 64).to_sparse(), "layout"), (torch.ones(2, 63), "same K")],
 )
 def test_errors_are_the_operator_s(layer, x, message):
     layer(torch.ones(2, 64))
     with pytest.raises(lmm.InvalidInputError, match=message):
         layer(x)
+
+
+def test_layers_that_differ_only_in_what_the_guard_sees():
+    x, weight = torch.randn(4, 64), torch.randn(32, 64)
+    weights = [lmm.quantize(weight, "int4-g32", scale_dtype=dtype) for dtype in (torch.float16, torch.bfloat16)]
+    weights.append(
+        lmm.QuantizedTensor.from_parts(weights[0].codes, weights[0].scale.contiguous(), "int4-g32", dtype=x.dtype)
+    )
+    biases = [torch.randn(32), torch.randn(32).half(), torch.randn(64)[::2], torch.randn(1), torch.randn(4, 32)]
+    for q, bias, lhs in itertools.product(weights, biases, (x, x.T.contiguous().T, x[:1].expand(4, 64))):
+        assert_near(lmm.mm(lhs, q.T, bias), lhs.double() @ q.dequantize().double().T + bias)
+
+
+def test_a_tracer_records_the_operator(layer):
+    assert MM in [node.target for node in make_fx(layer)(torch.ones(5, 64)).graph.nodes]

@@ -9,15 +9,15 @@ MAX_CACHED_CALLS = 4096
 Prepared = Callable[..., Any]
 
 # Reading a dict is atomic, so only writers lock.
-_prepared: dict[Hashable, Prepared] = {}
+_prepared: dict[Hashable, Any] = {}
 _lock = threading.Lock()
 
 find = _prepared.get
 
 
-def remember(key: Hashable, prepared: Prepared) -> Prepared:
+def remember(key: Hashable, prepared: Any) -> Any:
     with _lock:
-        if len(_prepared) >= MAX_CACHED_CALLS:
+        if key not in _prepared and len(_prepared) >= MAX_CACHED_CALLS:
             del _prepared[next(iter(_prepared))]
         _prepared[key] = prepared
     return prepared

@@ -26,16 +26,15 @@ def execute(
     strategy: str | None = None,
 ) -> Tensor:
     """The operator's implementation on every device. It takes the schema's arguments."""
-    given = [tensor for tensor in tensors if tensor is not None]
-    return run(tensors, given, (lhs_scheme, rhs_scheme, activation, out_dtype, strategy), False)
+    return find_prepared(tensors, (lhs_scheme, rhs_scheme, activation, out_dtype, strategy), False)(tensors)
 
 
-def run(tensors: Sequence[Any], given: Sequence[Tensor], options: tuple[Any, ...], rhs_by_rows: bool) -> Tensor:
-    """`tensors` and `options` are in the schema's order, and `given` holds the tensors that are not None.
+def find_prepared(tensors: Sequence[Any], options: tuple[Any, ...], rhs_by_rows: bool) -> cache.Prepared:
+    """The function of `tensors` that runs a call. Both they and `options` are in the schema's order.
 
     With `rhs_by_rows` the parts of the rhs are (N, K), as a layer holds them, which saves transposing each.
     """
-    backend = current_backend()
+    backend, given = current_backend(), [tensor for tensor in tensors if tensor is not None]
     on_cpu = backend in CPU_BACKENDS and tensors[0].is_cpu
     kind = backend, rhs_by_rows, options, *map(type, tensors)
     try:
@@ -44,7 +43,7 @@ def run(tensors: Sequence[Any], given: Sequence[Tensor], options: tuple[Any, ...
         check(_as_call(options, rhs_by_rows, tensors))
         raise
     if prepared := cache.find(key):
-        return prepared(tensors)
+        return prepared
     by_rows: list[int] = []
     if on_cpu:
         layouts, by_rows = cpu.key_of(tensors, *options[:2])
@@ -52,7 +51,7 @@ def run(tensors: Sequence[Any], given: Sequence[Tensor], options: tuple[Any, ...
     if not (prepared := cache.find(key)):
         as_call = functools.partial(_as_call, options, rhs_by_rows)
         prepared = cache.remember(key, prepare(as_call(tensors), backend, by_rows, as_call))
-    return prepared(tensors)
+    return prepared
 
 
 def prepare(call: Call, backend: str, by_rows: Sequence[int], as_call: cpu.AsCall) -> cache.Prepared:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import cache, current_backend, places
-from ..backends.choice import CPU_BACKENDS
+from ..backends import CPU_BACKENDS, cache, current_backend, places
 from ..backends.planning import allows_tf32, choose_plan
 from ..errors import InvalidInputError, LineSizeError, UnavailableError
 from ..plan.call import Call

@@ -33,7 +33,7 @@ def guarded(tensor, at_start=False):
     return copy
 
 
-def guarded_output(like, *shape, dtype):
+def guarded_output(like, *shape, dtype=None):
     """In place of `Tensor.new_empty`."""
     meta = torch.empty(*shape, device="meta")
-    return guarded_empty(meta.shape, meta.stride(), dtype)
+    return guarded_empty(meta.shape, meta.stride(), dtype or like.dtype)

@@ -1,5 +1,6 @@
 """The generated kernels against float64, on each instruction set."""
 
+import functools
 import math
 
 import pytest
@@ -247,7 +248,7 @@ def test_vectors_on_either_side(kernels, scheme):
 
 @pytest.mark.parametrize(("dtype", "scheme"), [(F32, "nf4-g64"), (BF16, "uint4-g32"), (BF16, None)])
 def test_a_row_s_bits_depend_neither_on_m_nor_on_the_threads(kernels, dtype, scheme, request):
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     x, weight = torch.randn(300, 1000).to(dtype), torch.randn(200, 1000).to(dtype)
     weight = lmm.quantize(weight, scheme) if scheme else weight
 

@@ -86,7 +86,10 @@ class _Launch:
             *rows, _ = lhs.shape
             if (m := prod(rows)) not in self.plan.rows:
                 return self.other_rows(tensors)
-            out = new_empty(lhs, *rows, self.out_shape[-1], dtype=self.dtype)
+            rows.append(self.out_shape[-1])
+            out = (
+                new_empty(lhs, *rows) if lhs.dtype is self.dtype else new_empty(lhs, *rows, dtype=self.dtype)
+            )  # quicker
         addresses = [*map(_data_ptr, self.pick(tensors))]
         if 0 in addresses:
             name = self.names[addresses.index(0)]

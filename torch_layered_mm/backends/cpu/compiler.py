@@ -93,7 +93,7 @@ def compile_encoder(config: EncodeConfig) -> Entry:
 def load(functions: list[Function]) -> Entry:
     with _lock:
         *_, address = (_compile(function, processor()) for function in functions)
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(address)  # a call releases the GIL
+    return ctypes.CFUNCTYPE(ctypes.c_int)(address)  # bytes pass as their address, and a call releases the GIL
 
 
 @functools.cache
