@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full lint budgets gpu-report
+.PHONY: demo test test-full lint budgets cpu-report gpu-report
 
 demo: $(VENV)/installed
 	$(BIN)/layered-mm demo
@@ -21,6 +21,10 @@ lint: $(VENV)/installed
 
 budgets: $(VENV)/installed
 	$(BIN)/python -m benchmarks.budgets $(ARGS)
+
+cpu-report: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable ".[cpu-report]" $(PINS)
+	$(BIN)/python -m benchmarks.cpu.report $(ARGS)
 
 gpu-report: $(VENV)/installed
 	$(BIN)/python benchmarks/gpu_report.py $(ARGS)

@@ -78,8 +78,6 @@ def times() -> None:
         Case(256, 4096, 4096),
     ):
         add(f"{case}, beside a bare launch", host_budgets.host_time(case), 1.5)
-    for m, budget in ((1, 4), (128, 1.3)):
-        add(f"CPU path, int4 4096 x 4096, M = {m}, beside dense", host_budgets.cpu_time(m), budget)
     print()
     print_table(rows)
 

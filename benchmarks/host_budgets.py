@@ -1,4 +1,4 @@
-"""The budgets on the host: the cost of a repeated call, the compilations as M varies, and the CPU path."""
+"""The budgets on the host: the cost of a repeated call, and the compilations as M varies."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,6 @@ import torch
 import triton
 import triton.language as tl
 
-import torch_layered_mm as lmm
 from benchmarks.compiling import identity, plan_of
 from benchmarks.standin import standing_in
 from torch_layered_mm.plan.device import Device
@@ -58,12 +57,3 @@ def host_time(case: Case) -> tuple[float, float]:
 def compilations(n: int, k: int, scheme: str | None, device: Device) -> int:
     plans = (plan_of(Case(m, n, k, scheme=scheme), device) for m in range(1, 301))
     return len({identity(launch, device) for plan in plans for launch in plan.launches})
-
-
-def cpu_time(m: int) -> tuple[float, float]:
-    """int4 and dense float32, 4096 x 4096, on one thread."""
-    torch.set_num_threads(1)
-    x, weight = torch.randn(m, 4096), torch.randn(4096, 4096)
-    packed = lmm.quantize(weight, "int4-g128").T
-    with lmm.backend("auto"), torch.inference_mode():
-        return ratio(lambda: torch.ops.layered.mm(x, packed), lambda: x @ weight.T, 2)

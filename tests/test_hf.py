@@ -24,6 +24,8 @@ def mixtral():
 CASES = {
     "llama": (llama, "uint4-g16", {"overrides": {"*.down_proj": "nvfp4", "lm_head": None}, "search": True}),
     "w8a8": (llama, "int8-channel", {"activation_scheme": "int8-channel"}),
+    "int16": (llama, "int4-g16", {"strategy": "auto:precision=int16"}),
+    "dense with a strategy": (llama, None, {"strategy": "auto:batch_invariant"}),
     "tied": (lambda: llama(tie_word_embeddings=True), "int4-g16-mn", {}),
     "tied and quantized": (lambda: llama(tie_word_embeddings=True), "int4-g16", {"overrides": {"lm_head": "mxfp8"}}),
     "conv1d": (gpt2, "e4m3-tensor", {"overrides": {"*.attn.c_proj": None}}),

@@ -11,7 +11,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - name: Make room for two installations of PyTorch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet

@@ -129,11 +129,12 @@ def plot(report: Report, path: Path) -> None:
 
 
 def write(report: Report, docs: Path) -> None:
-    """Fills each `<!-- name -->` … `<!-- /name -->` of the page."""
-    text = (docs / "cpu.md").read_text(encoding="utf-8")
-    for name, section in SECTIONS.items():
-        body = section(report) if name in report else "Not measured."
-        text = re.sub(f"(?s)(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", f"\n\n{body}\n\n", text)
-    (docs / "cpu.md").write_text(text, encoding="utf-8")
+    """Fills each `<!-- name -->` … `<!-- /name -->` of the pages."""
+    for page in (docs / "cpu.md", docs / "operator.md"):
+        text = page.read_text(encoding="utf-8")
+        for name, section in SECTIONS.items():
+            body = section(report) if name in report else "Not measured."
+            text = re.sub(f"(?s)(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", f"\n\n{body}\n\n", text)
+        page.write_text(text, encoding="utf-8")
     if "products" in report:
         plot(report, docs / "cpu.png")

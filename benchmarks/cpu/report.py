@@ -1,4 +1,4 @@
-"""Times the CPU kernels beside ggml, PyTorch and llama.cpp, and writes the figures into docs/cpu.md.
+"""Times the CPU kernels beside ggml, PyTorch and llama.cpp, and writes the figures into the docs.
 
     make cpu-report [ARGS="--only products --shapes 2048x8192 --out /tmp/cpu.json"]
 
@@ -8,11 +8,11 @@ Run it on an idle machine. Each part is saved as it ends, and parts that are lef
 import argparse
 import importlib.metadata
 import json
-import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
 import torch
 
 from benchmarks.cpu import ggml, model, page, products
@@ -32,9 +32,7 @@ SCHEMES = (
 
 
 def processor_name() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if platform.system() == "Linux" else []
-    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
-    return f"{name} ({compiler.processor().name})"
+    return f"{compiler.processor().name} ({llvm.get_host_cpu_name()})"
 
 
 def on_threads(measure: Callable[[], Any], counts: list[int]) -> dict[str, Any]:

@@ -46,4 +46,6 @@ def test_doctor_fails_on_wrong_results(capsys, monkeypatch):
 @pytest.mark.parametrize("arguments", [[], ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]], ids=["block", "model"])
 def test_demo(capsys, arguments):
     assert main(["demo", *arguments]) == 0
-    assert capsys.readouterr().out.count(", ok") == (7 if arguments else 8)
+    text = capsys.readouterr().out
+    assert text.count(", ok") == (7 if arguments else 12)
+    assert "vector kernel" in text and ("tokens a second" if arguments else "PyTorch takes") in text

@@ -3,7 +3,7 @@ import hypothesis.strategies as st
 import pytest
 import torch
 
-from torch_layered_mm import InvalidConfigError, Strategy, mm
+from torch_layered_mm import InvalidConfigError, Strategy, explain, mm
 from torch_layered_mm.plan.strategy import ALGORITHMS
 
 # Every stable option. Stored tables and exported programs hold such strings, so this one must always parse.
@@ -83,3 +83,10 @@ def test_a_string_round_trips_or_raises_our_error(algorithm, options, at, cut, n
     except InvalidConfigError:
         return
     assert Strategy.parse(str(damaged)) == damaged
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_gpu_does_better_than_the_cpu_s_precisions_allow(precision, dtype):
+    x = torch.empty(64, 64, dtype=dtype, device="meta")
+    assert explain(x, x, strategy=f"auto:precision={precision}", gpu="h100") == explain(x, x, gpu="h100")

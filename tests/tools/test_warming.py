@@ -46,3 +46,14 @@ def test_the_rivals_of_a_large_product_include_specialized_warps_and_a_dense_cop
 def test_bad_tokens(model, tokens):
     with pytest.raises(lmm.InvalidInputError, match="tokens is"):
         lmm.warmup(model, tokens)
+
+
+def test_on_the_cpu_no_count_of_tokens_compiles_afterwards():
+    compiler = pytest.importorskip("torch_layered_mm.backends.cpu.compiler")
+    layer = lmm.Linear(96, 48, dtype=torch.bfloat16)
+    lmm.quantize_model(layer, "uint2-g48")
+    lmm.warmup(layer)
+    compiled = compiler._compile.cache_info().misses
+    for m in (*range(1, 20), 1000):
+        layer(torch.ones(1, m, 96, dtype=torch.bfloat16))
+    assert compiler._compile.cache_info().misses == compiled

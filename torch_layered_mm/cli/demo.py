@@ -1,5 +1,10 @@
 import argparse
 import copy
+import itertools
+import statistics
+import time
+import timeit
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,13 +14,14 @@ from torch import Tensor, nn
 from ..backends import backend
 from ..errors import InvalidInputError, UnavailableError
 from ..nn import Linear, quantize_model
+from ..op import mm
 from ..tensor import QuantizedTensor, quantize
 from ..tools import explain
 from .common import kernel_host, load_model
 
-SUMMARY = "Run a transformer block, or a real model, on the operator, and compare with float64."
+SUMMARY = "Run a transformer block, or a real model, on the operator, compare with float64, and time it."
 
-SCHEME = "int4-g128"
+SCHEME, MODEL_SCHEME = "int4-g128", "int4-g32"
 
 
 class Block(nn.Module):
@@ -60,7 +66,7 @@ def _block(device: torch.device) -> list[bool]:
         print(f"\n{scheme or 'dense'}: {_memory(report)}")
         for mode, model in (("eager", block), ("compiled", torch.compile(block, fullgraph=True))):
             matches.append(_compare(mode, model(x), want, 1e-5))
-    return matches + _kernels("its first layer", original.qkv.weight)
+    return matches + _cpu_kernels() + _kernels("its first layer", original.qkv.weight)
 
 
 def _model(name: str, prompt: str, device: torch.device) -> list[bool]:
@@ -73,20 +79,65 @@ def _model(name: str, prompt: str, device: torch.device) -> list[bool]:
             [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
         )  # type: ignore[assignment]
     inputs = tokenizer(prompt, return_tensors="pt").to(device)
+    speed = _generate(original, inputs, tokenizer)[1]
+    print(f"The original model in float32 on {device}: {speed:.1f} tokens a second")
+    head = next((name for name, module in original.named_modules() if module is original.get_output_embeddings()), None)
     matches = []
-    for scheme in (None, "int8-channel", SCHEME):
+    for scheme in (None, "int8-channel", MODEL_SCHEME):
         model = copy.deepcopy(original)
-        report = quantize_model(model, scheme)
+        report = quantize_model(model, scheme, overrides={head: scheme} if head else None)  # a tied one too
         layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
         on_operator = sum(isinstance(layer, Linear) for layer in layers)
         print(f"\n{scheme or 'dense'}: {on_operator} of {len(layers)} linear layers on the operator, {_memory(report)}")
+        if device.type == "cpu":
+            print(f"  one token runs on {_runs_on(torch.ones(1, layers[0].in_features), layers[0].weight.T)}")
         reference = "the original model" if scheme is None else "the model with dequantized weights"
         want = (original if scheme is None else _plain(model))(**inputs).logits
         matches.append(_compare(f"logits against {reference}", model(**inputs).logits, want, 1e-4))
-        tokens = model.generate(**inputs, max_new_tokens=24, do_sample=False, pad_token_id=tokenizer.eos_token_id)
-        print(f"  {tokenizer.decode(tokens[0, inputs['input_ids'].shape[1] :], skip_special_tokens=True)!r}")
+        text, ours = _generate(model, inputs, tokenizer)
+        print(f"  {text!r}\n  {ours:.1f} tokens a second, {ours / speed:.2f}x the original's")
     title, layer = next((title, module) for title, module in original.named_modules() if isinstance(module, nn.Linear))
     return matches + _kernels(title, layer.weight)
+
+
+def _generate(model: Any, inputs: Any, tokenizer: Any) -> tuple[str, float]:
+    """The text, and tokens a second from the median token, which leaves out the prompt and any compiling."""
+    times = []
+
+    def note_time(ids: Tensor, scores: Tensor) -> Tensor:
+        times.append(time.perf_counter())
+        return scores
+
+    options = {"min_new_tokens": 4, "max_new_tokens": 32, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    tokens = model.generate(**inputs, logits_processor=[note_time], **options)
+    text = tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return text, 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def _runs_on(lhs: Tensor, rhs: Tensor) -> str:
+    lines = str(explain(lhs, rhs, gpu="cpu")).splitlines()
+    return next(line for line in lines if line.startswith("runs on")).removeprefix("runs on").strip()
+
+
+def _cpu_kernels() -> list[bool]:
+    wide = torch.randn(4096, 4096)
+    dense, matches = wide.bfloat16(), []
+    packed = quantize(dense, SCHEME)
+    print(f"\nA 4096 x 4096 weight on {torch.get_num_threads()} CPU thread(s), with bfloat16 activations:")
+    for m in (1, 16):
+        x = torch.randn(m, 4096).bfloat16()
+        peers = {"bfloat16": _seconds(F.linear, x, dense), "float32": _seconds(F.linear, x.float(), wide)}
+        print(f"M = {m}: PyTorch takes " + " and ".join(f"{1e3 * t:.2f} ms in {name}" for name, t in peers.items()))
+        for name, weight, values in (("dense", dense, dense), (SCHEME, packed, packed.float().dequantize())):
+            seconds = _seconds(mm, x, weight.T)
+            speeds = " and ".join(f"{t / seconds:.1f}x" for t in peers.values())
+            print(f"  {name}: {1e3 * seconds:.2f} ms, {speeds} their speed, on {_runs_on(x, weight.T)}")
+            matches.append(_compare("  against float64", mm(x, weight.T), x.double() @ values.double().T, 2**-7))
+    return matches
+
+
+def _seconds(function: Callable[..., Any], *arguments: Tensor) -> float:
+    return min(timeit.repeat(lambda: function(*arguments), number=1, repeat=10))
 
 
 def _kernels(title: str, weight: Tensor) -> list[bool]:
@@ -104,7 +155,7 @@ def _kernels(title: str, weight: Tensor) -> list[bool]:
             with backend(host.backend):
                 got = torch.ops.layered.mm(x, operand.T)
             matches.append(_compare(f"{name}, M = {m}", got, x.double() @ values.double().T, 2**-7))
-    print(f"\nThe plan for {SCHEME} at M = 1:\n{explain(x[:1], packed.T)}")
+    print(f"\nThe plan for {SCHEME} at M = 1:\n{explain(x[:1], packed.T, gpu=None if x.is_cuda else 'h100')}")
     return matches
 
 
@@ -114,8 +165,8 @@ def _plain(model: Any) -> Any:
     for module in model.modules():
         if isinstance(module, Linear):
             module.__class__ = nn.Linear  # type: ignore[assignment]
-            if isinstance(module.weight, QuantizedTensor):
-                module.weight = nn.Parameter(module.weight.dequantize())
+        if isinstance(weight := getattr(module, "weight", None), QuantizedTensor):  # a tied embedding's too
+            module.weight = nn.Parameter(weight.dequantize())
     return model
 
 

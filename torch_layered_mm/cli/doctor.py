@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from ..backends import backend, current_backend, tuning_table
+from ..backends.cpu import planner
 from ..errors import LayeredError, UnavailableError
 from ..op import mm
 from ..plan.device import Device
@@ -15,7 +16,7 @@ from ..plan.gates import GATES
 from ..plan.strategy import ALGORITHMS
 from ..tools.cases import Case, expected, is_right, make_call
 from ..version import __version__
-from .common import KernelHost, kernel_host
+from .common import kernel_host
 
 SUMMARY = "Print the versions and the device, and check the kernels for exact results."
 
@@ -31,6 +32,13 @@ CHECKS = [
     (Case(130, 136, 256, scheme="int4-g128"), "auto:x_unpack=true"),
     (Case(130, 256, 256, scheme="e4m3-b128x128", lhs_scheme="e4m3-g128"), None),
 ]
+CPU_CHECKS = [  # each multiplicand and decoder, on few rows and on a panel
+    Case(1, 80, 576, scheme="int4-g128"),
+    Case(19, 80, 576, scheme="mxfp4", bias=True, activation="swiglu"),
+    Case(19, 80, 576, scheme="uint4-g32", lhs_scheme="int8-channel"),
+    Case(2, 80, 576, torch.float32, scheme="nf4-g64"),
+    Case(2, 80, 576),
+]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -41,15 +49,16 @@ def run(options: argparse.Namespace) -> int:
     print(
         f"torch_layered_mm {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )
-    print(", ".join(f"{name} {_version(name)}" for name in ("torch", "triton", "numpy", "transformers")))
+    print(", ".join(f"{name} {_version(name)}" for name in ("torch", "triton", "llvmlite", "numpy", "transformers")))
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     print(f"C compiler, which Triton needs on a GPU: {compiler or 'none found'}")
     print(f"backend: {current_backend()}; tuning tables: {tuning_table.user_folder()}")
+    cpu_failures = _check_cpu(options.no_checks)
     try:
         host = kernel_host()
     except UnavailableError as error:
         print(f"only the CPU path can run: {error}")
-        return int(torch.cuda.is_available())
+        return int(torch.cuda.is_available() or cpu_failures > 0)
     card = torch.cuda.get_device_name() if host.torch_device.type == "cuda" else "none"
     print(f"GPU: {card}\nthe planner sees: {host.device}\n\ngated off:")
     for line in _gated(host.device):
@@ -60,11 +69,25 @@ def run(options: argparse.Namespace) -> int:
     print(f"\nexact results on {host.device.name}:")
     failures = 0
     for case, strategy in CHECKS:
-        verdict = _verdict(case, strategy, host)
+        verdict = _verdict(case, strategy, host.backend, host.torch_device)
         failures += verdict.startswith("FAILED")
         print(f"  {case} [{strategy or 'auto'}]: {verdict}", flush=True)
     print(f"{failures} of {len(CHECKS)} checks failed")
-    return int(failures > 0)
+    return int(failures + cpu_failures > 0)
+
+
+def _check_cpu(skip: bool) -> int:
+    """Prints what runs CPU tensors, and gives the number of checks that failed."""
+    try:
+        processor = planner.host()
+    except planner.NoKernelError as reason:
+        print(f"CPU: PyTorch operations serve, since {reason}")
+        return 0
+    print(f"CPU: {processor.name}, with the {processor.instruction_sets[0]} kernels")
+    verdicts = {case: _verdict(case, None, "auto", torch.device("cpu")) for case in (() if skip else CPU_CHECKS)}
+    for case, verdict in verdicts.items():
+        print(f"  {case}: {verdict}", flush=True)
+    return sum(verdict != "ok" for verdict in verdicts.values())
 
 
 def _version(package: str) -> str:
@@ -85,10 +108,10 @@ def _gated(device: Device) -> Iterator[str]:
     yield from (str(gate) for gate in GATES if gate.applies(device))
 
 
-def _verdict(case: Case, strategy: str | None, host: KernelHost) -> str:
-    call = make_call(case, host.torch_device, exact=True)._replace(strategy=strategy)
+def _verdict(case: Case, strategy: str | None, backend_name: str, device: torch.device) -> str:
+    call = make_call(case, device, exact=True)._replace(strategy=strategy)
     try:
-        with backend(host.backend):
+        with backend(backend_name):
             return "ok" if is_right(mm(**call._asdict()), expected(call), case.activation) else "FAILED: wrong values"
     except Exception as error:  # a broken compiler or driver is what this command is for
         is_refusal = isinstance(error, LayeredError) and strategy in ("tma", "specialized")

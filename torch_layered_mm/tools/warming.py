@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
+from ..backends import current_backend
+from ..backends.cpu.config import DIRECT_ROWS
 from ..errors import InvalidInputError
 from ..nn import Linear
 from ..progress import with_bar
@@ -20,11 +22,16 @@ def warmup(model: torch.nn.Module, tokens: Iterable[int] = TOKENS, *, progress: 
     """
     counts = checked_tokens(tokens)
     layers = {(_case(layer, 1), layer.weight.device, layer.strategy): layer for layer in _layers(model)}
-    runs = [(layer, count) for layer in layers.values() for count in counts]
+    on_cpu = sorted({*counts, *range(1, DIRECT_ROWS + 1)}) if tokens is TOKENS else counts  # each has a kernel there
+    runs = [(layer, count) for layer in layers.values() for count in (on_cpu if _uses_cpu(layer) else counts)]
     with torch.no_grad():
         for layer, count in with_bar(runs, "Compiling", "call", progress):
             weight = layer.weight
             layer.forward(torch.zeros(count, layer.in_features, dtype=weight.dtype, device=weight.device))
+
+
+def _uses_cpu(layer: Linear) -> bool:
+    return layer.weight.device.type == "cpu" and current_backend() == "auto"
 
 
 def cases_of(model: torch.nn.Module, tokens: list[int]) -> list[Case]:

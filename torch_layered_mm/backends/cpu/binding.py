@@ -31,12 +31,12 @@ def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: A
 
     def in_pytorch(tensors: Sequence[Any]) -> Tensor:
         with BelowAutograd():
-            return by_pytorch(as_call(tensors), with_rows(signature, tensors[0].shape[:-1]) if by_rows else signature)
+            return by_pytorch(as_call(tensors), _with_rows(signature, tensors[0].shape[:-1]) if by_rows else signature)
 
     if not use_kernels:
         return in_pytorch
     try:
-        plan = planner.plan(*stand_in(call, signature, by_rows))
+        plan = planner.plan(*_stand_in(call, signature, by_rows))
     except planner.NoKernelError:
         return in_pytorch
     if not (plan.rows if by_rows else plan.problem.m in plan.rows):
@@ -50,19 +50,19 @@ def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: A
     return launch
 
 
-def with_rows(signature: Signature, rows: Sequence[int]) -> Signature:
+def _with_rows(signature: Signature, rows: Sequence[int]) -> Signature:
     """For an lhs with other dimensions before K."""
     product_shape, out_shape = (*rows, signature.n), (*rows, signature.out_shape[-1])
     return signature._replace(batch=tuple(rows[:-1]), m=rows[-1], product_shape=product_shape, out_shape=out_shape)
 
 
-def stand_in(call: Call, signature: Signature, by_rows: Sequence[int]) -> tuple[Call, Signature]:
+def _stand_in(call: Call, signature: Signature, by_rows: Sequence[int]) -> tuple[Call, Signature]:
     """The call with two rows, whose strides hold for any number of them."""
     if not by_rows:
         return call, signature
     tensors: dict[str, Any] = {TENSORS[index]: call[index] for index in by_rows}
     two_rows: dict[str, Any] = {name: x.new_empty(2, x.shape[-1], device="meta") for name, x in tensors.items()}
-    return call._replace(**two_rows), with_rows(signature, (2,))
+    return call._replace(**two_rows), _with_rows(signature, (2,))
 
 
 class _Launch:
@@ -86,10 +86,8 @@ class _Launch:
             *rows, _ = lhs.shape
             if (m := prod(rows)) not in self.plan.rows:
                 return self.other_rows(tensors)
-            rows.append(self.out_shape[-1])
-            out = (
-                new_empty(lhs, *rows) if lhs.dtype is self.dtype else new_empty(lhs, *rows, dtype=self.dtype)
-            )  # quicker
+            shape, same_dtype = (*rows, self.out_shape[-1]), lhs.dtype is self.dtype  # a keyword doubles the time
+            out = new_empty(lhs, *shape) if same_dtype else new_empty(lhs, *shape, dtype=self.dtype)
         addresses = [*map(_data_ptr, self.pick(tensors))]
         if 0 in addresses:
             name = self.names[addresses.index(0)]

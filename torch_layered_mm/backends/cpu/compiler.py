@@ -18,7 +18,13 @@ from .kernels.tile import INSTRUCTION_SETS
 
 Entry = Callable[[bytes], int]
 
-# Features with which PyTorch's own 16-bit products are faster than a float32 kernel can be.
+# PyTorch's names for features, and LLVM's. LLVM's own detection misses ARM's dot product.
+_FEATURES = {
+    "avx2": "avx2", "fma3": "fma", "f16c": "f16c", "avx512_f": "avx512f", "avx512_bw": "avx512bw",
+    "avx512_dq": "avx512dq", "avx512_vl": "avx512vl", "avx512_vnni": "avx512vnni", "avx512_bf16": "avx512bf16",
+    "amx_bf16": "amx-bf16", "amx_fp16": "amx-fp16", "neon": "neon", "dot": "dotprod", "bf16": "bf16",
+}  # fmt: skip
+# Those with which oneDNN's 16-bit products are faster than a float32 kernel can be.
 _HALF_FEATURES = {torch.bfloat16: ("amx-bf16", "avx512bf16", "bf16"), torch.float16: ("amx-fp16",)}
 
 _lock = threading.Lock()
@@ -40,19 +46,21 @@ class Processor(NamedTuple):
         return self._replace(features=frozenset(INSTRUCTION_SETS[instruction_set].features))
 
     def multiplies(self, dtype: torch.dtype) -> bool:
-        return not self.features.isdisjoint(_HALF_FEATURES.get(dtype, ()))
+        return torch.backends.mkldnn.is_available() and not self.features.isdisjoint(_HALF_FEATURES.get(dtype, ()))
 
     def machine(self, **options: Any) -> llvm.TargetMachine:
-        tuning = ["fast-dpwssd"] if "avx512vnni" in self.features else []  # else LLVM splits that instruction in two
-        features = ",".join(f"+{feature}" for feature in (*sorted(self.features), *tuning))
-        # No model is named, since a virtual machine may lack features that its name implies.
-        return llvm.Target.from_triple(self.triple).create_target_machine(features=features, **options)
+        features = [*sorted(self.features)]
+        features += ["64bit"] if self.triple.startswith("x86_64") else []
+        features += ["fast-dpwssd"] if "avx512vnni" in features else []  # else LLVM splits that instruction in two
+        text = ",".join(f"+{feature}" for feature in features)
+        return llvm.Target.from_triple(self.triple).create_target_machine(features=text, **options)
 
 
 @functools.cache
 def processor() -> Processor:
-    features = llvm.get_host_cpu_features()
-    return Processor(llvm.get_host_cpu_name(), llvm.get_process_triple(), frozenset(filter(features.get, features)))
+    capabilities = torch.cpu.get_capabilities()
+    features = frozenset(feature for name, feature in _FEATURES.items() if capabilities.get(name))
+    return Processor(capabilities["cpu_name"], llvm.get_process_triple(), features)
 
 
 class Function(NamedTuple):

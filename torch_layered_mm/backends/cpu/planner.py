@@ -142,10 +142,7 @@ def _choose_tile(problem: Problem, format: Format, isa: str, precision: str | No
     elif lhs.data.dtype in _HALVES:
         multiplicand, reason = torch.int16, "the default for 16-bit activations; precision=ieee rounds nothing"
     else:
-        multiplicand, reason = (
-            torch.float32,
-            f"{dtype_name(lhs.data.dtype)} is rounded only with precision=int16 or int8",
-        )
+        multiplicand, reason = torch.float32, f"{lhs.label} is rounded only with precision=int16 or int8"
     if multiplicand == torch.int8 and integers and integers.top > 63 and INSTRUCTION_SETS[isa].int8.is_narrow:
         multiplicand, reason = torch.int16, f"{reason}, but {isa}'s products of bytes would saturate on {format.name}"
     return TileConfig(isa, format, multiplicand, DEPTH if multiplicand == torch.float32 else span), reason

@@ -31,7 +31,10 @@ def prepare(call: Call, signature: Signature, in_own_dtype: bool) -> Callable[[C
     is_layer = call.rhs.dim() == 2 and (call.bias is None or call.bias.shape == (signature.n,)) and signature.k > 0
     is_dense = call.lhs_scheme is None and call.rhs_scheme is None
     has_dtype = dtypes == {call.lhs.dtype if in_own_dtype else torch.float32}
-    is_plain = is_bare and is_layer and is_dense and has_dtype and not signature.strategy.batch_invariant
+    is_fused = (
+        call.bias is None or not in_own_dtype or (call.lhs.dim() > 1 and call.lhs.is_contiguous())
+    )  # one rounding
+    is_plain = is_bare and is_fused and is_layer and is_dense and has_dtype and not signature.strategy.batch_invariant
     return _linear if is_plain else run
 
 

@@ -4,7 +4,6 @@ A few rows multiply the weights as they are decoded. More rows decode a stage on
 tile of rows at a time. Both do the same operations in the same order, so a row's bits don't depend on M.
 """
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -28,7 +27,7 @@ class Fetch(NamedTuple):
 
     address: Value
     size: Value | int
-    at_most: int
+    at_most: int  # the largest `size`, known when compiling
 
 
 def generate(name: str, config: WeightConfig, row_count: int) -> Builder:
@@ -87,7 +86,7 @@ class _Stage:
         self.multiplicands = vector(I32, self.isa.lanes) if self.tile.is_integer else self.floats
         self.run = self.per_word  # values of K in the innermost loop's body
         if self.tile.is_integer:
-            steps = RUN_STEPS
+            steps = RUN_STEPS  # or as many as int16 sums hold
             while self.dot.is_narrow and steps * 2 * integers_of(self.tile).top * 128 > 2**15:
                 steps //= 2
             self.run = min(self.tile.span, steps * self.per_step)
@@ -95,9 +94,8 @@ class _Stage:
     def decoded(self, offset: Value) -> Iterator[tuple[Value, ...]]:
         words = self.memory + offset // self.per_word * self.layout.row
         for word in range(self.run // self.per_word):
-            loaded = (
-                self.b.load(vector(I32, self.isa.lanes), words + (word * self.layout.row + at)) for at in self.parts
-            )
+            places = (words + (word * self.layout.row + at) for at in self.parts)
+            loaded = (self.b.load(vector(I32, self.isa.lanes), place) for place in places)
             steps = zip(*(decode(part, self.tile) for part in loaded), strict=True)
             yield from steps if self.tile.is_integer else self._dequantized(steps, offset)
 
@@ -136,19 +134,23 @@ class _Stage:
         """Adds the stage's products for `rows` rows to their totals."""
         b, tile = self.b, self.tile
         row_records = [records + row * record_bytes(tile) for row in range(rows)]
+        size = rows * record_bytes(tile)
+        next_records = Fetch(records + size, size, size)  # those of many rows exceed the cache
         with b.loop(0, self.depth, tile.span) as first:
             headers = [header_at(record, first, tile) for record in row_records]
             sums = [start for start in map(self._start, headers) for _ in self.parts]
             runs = b.loop(first, b.minimum(first + tile.span, self.depth), self.run, sums)
             with nullcontext(first) if self.run == tile.span else runs as offset:
-                for line in range(0, fetch.at_most * self.run // DEPTH, LINE) if self.config.along_k else ():
-                    b.prefetch(fetch.address + offset * (fetch.size // DEPTH) + line)
-                if weights == self.from_panel:  # many rows' records exceed the cache, so fetch the next tile's
-                    size = rows * record_bytes(tile)
-                    for line in range(0, size * self.run // DEPTH, LINE):
-                        b.prefetch(records + offset * (size // DEPTH) + (size + line), level=1)
+                self._prefetch(fetch if self.config.along_k else None, offset, level=2)
+                self._prefetch(next_records if weights == self.from_panel else None, offset, level=1)
                 sums[:] = self._run(sums, weights(offset), records + offset * tile.multiplicand.itemsize, rows)
             self._add_to_totals(sums, headers, first, totals)
+
+    def _prefetch(self, fetch: Fetch | None, offset: Value, level: int) -> None:
+        """One run's share."""
+        if fetch is not None:
+            for line in range(0, fetch.at_most * self.run // DEPTH, LINE):
+                self.b.prefetch(fetch.address + offset * (fetch.size // DEPTH) + line, level)
 
     def _start(self, header: Value) -> Value:
         if self.tile.is_integer and integers_of(self.tile).bias:
@@ -156,15 +158,13 @@ class _Stage:
         return self.b.constant(self.multiplicands, 0)
 
     def _run(self, sums: list[Value], steps: Iterator[tuple[Value, ...]], x: Value, rows: int) -> list[Value]:
-        b, dot, lanes = self.b, self.dot, self.isa.lanes
-        partial = (
-            [b.constant(vector(dot.element, lanes * dot.sums_per_lane), 0)] * len(sums) if dot.fold else list(sums)
-        )
+        """`sums` has a vector for each row and part of the tile, and `x` is the first row's place in its record."""
+        b, dot, lanes, record = self.b, self.dot, self.isa.lanes, record_bytes(self.tile)
+        zero = b.constant(vector(dot.element, lanes * dot.sums_per_lane), 0)
+        partial = [zero if dot.fold else total for total in sums]
         for step, vectors in enumerate(steps):
             for row in range(rows):
-                four_bytes = b.load(self.multiplicands.element, x + (row * record_bytes(self.tile) + 4 * step)).splat(
-                    lanes
-                )
+                four_bytes = b.load(self.multiplicands.element, x + (row * record + 4 * step)).splat(lanes)
                 for index, weights in enumerate(vectors, row * len(vectors)):
                     partial[index] = dot.step(partial[index], weights, four_bytes)
         if dot.fold is None:
@@ -172,15 +172,13 @@ class _Stage:
         return [total + dot.fold(part) for total, part in zip(sums, partial, strict=True)]
 
     def _add_to_totals(self, sums: list[Value], headers: list[Value], offset: Value, totals: Value) -> None:
-        b, lanes, layout = self.b, self.isa.lanes, self.layout
-        if self.tile.is_integer:
-            assert self.scales is not None
-            scales, zeros = self.scales.at(offset), self.zeros and self.zeros.at(offset)
-        for (row, part), value in zip(
-            itertools.product(range(len(headers)), range(len(self.parts))), sums, strict=True
-        ):
-            place = totals + (row * layout.row + self.parts[part])
-            if not self.tile.is_integer:
+        """Integer sums get their zeros and scales here, once for each span."""
+        b, lanes = self.b, self.isa.lanes
+        scales, zeros = (x.at(offset) if x and self.tile.is_integer else None for x in (self.scales, self.zeros))
+        for index, value in enumerate(sums):
+            row, part = divmod(index, len(self.parts))
+            place = totals + (row * self.layout.row + self.parts[part])
+            if scales is None:
                 b.store(place, b.load(self.floats, place) + value)
                 continue
             value = value.to(F32)

@@ -86,7 +86,7 @@ def _widening() -> Dot:
 
 
 _FLOATS = Dot(lambda sums, weights, x: sums.b.fma(weights, x, sums), F32)
-_AVX2 = ("avx2", "fma", "f16c", "64bit")
+_AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # The first that a processor has is used.
