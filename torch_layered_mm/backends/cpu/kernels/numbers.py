@@ -19,9 +19,10 @@ def to_float32(stored: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float8_e5m2:  # the upper byte of a float16
         return (stored.to(I16, signed=False) << 8).view(F16).to(F32)
     if dtype == torch.float8_e4m3fn:
-        # As a float16 it is 256 times too small, subnormals included. Only NaN's seven ones carry into bit 14.
-        half = (stored.to(I16) << 7) & ~0x4000
-        return (half | ((half + 0x80) & 0x4000)).view(F16).to(F32) * 256
+        # As a float16 it is 256 times too small, subnormals included. Bit 14 is a copy of the sign, and must end up
+        # set for NaN alone, whose seven ones carry into it.
+        half = stored.to(I16) << 7
+        return (half ^ ((half + 0x80) & 0x4000)).view(F16).to(F32) * 256
     if dtype == torch.float8_e8m0fnu:  # a float32's exponent, but 0 is a subnormal and 0xFF is NaN
         exponent = stored.to(I32, signed=False)
         is_an_end = ((exponent + 1) & 0xFF) < 2

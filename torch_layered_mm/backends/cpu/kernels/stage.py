@@ -112,11 +112,9 @@ def _table_floats(words: Value, format: Format, isa: InstructionSet) -> Iterator
     # One look-up for each byte of an entry. Interleaving the four transposes each 4 x 4 bytes, so do that first too.
     turned = words.view(I8).pick(i - i % 16 + i % 4 * 4 + i % 16 // 4 for i in range(4 * isa.lanes))
     planes = list(zip(*(struct.pack("<f", value) for value in format.table), strict=True))
-    even, odd = (
-        interleave([_look_up_bytes(list(plane), codes, isa) for plane in planes], 8) for codes in _fields(turned, 4, 8)
-    )
-    for pair in zip(even, odd, strict=True):
-        yield from (values.view(F32) for values in pair)
+    even, odd = _fields(turned, 4, 8)
+    for codes in _halves(even, odd, 32):  # a word's first four positions, then its last four
+        yield from (x.view(F32) for x in interleave([_look_up_bytes(list(plane), codes, isa) for plane in planes], 8))
 
 
 def _floats(words: Value, format: Format, isa: InstructionSet) -> Iterator[Value]:
@@ -155,12 +153,14 @@ def _look_up_floats(entries: list[float], words: Value, bits: int, isa: Instruct
 def interleave(vectors: list[Value], bits: int) -> list[Value]:
     """Takes `bits` from each of four vectors in turn, within each 128 bits, as x86's unpack and NEON's zip do."""
 
-    def halves(left: Value, right: Value, bits: int) -> list[Value]:
-        left, right = left.view(ir.IntType(bits)), right.view(ir.IntType(bits))
-        count, piece = left.count, 128 // bits
-        low = [first + i // 2 + i % 2 * count for first in range(0, count, piece) for i in range(piece)]
-        return [left.pick(low, right), left.pick([index + piece // 2 for index in low], right)]
-
     first, second, third, fourth = vectors
-    pairs = zip(halves(first, second, bits), halves(third, fourth, bits), strict=True)
-    return [half.view(I32) for left, right in pairs for half in halves(left, right, 2 * bits)]
+    pairs = zip(_halves(first, second, bits), _halves(third, fourth, bits), strict=True)
+    return [half.view(I32) for left, right in pairs for half in _halves(left, right, 2 * bits)]
+
+
+def _halves(left: Value, right: Value, bits: int) -> list[Value]:
+    """The same for two vectors."""
+    left, right = left.view(ir.IntType(bits)), right.view(ir.IntType(bits))
+    count, piece = left.count, 128 // bits
+    low = [first + i // 2 + i % 2 * count for first in range(0, count, piece) for i in range(piece)]
+    return [left.pick(low, right), left.pick([index + piece // 2 for index in low], right)]
