@@ -107,21 +107,21 @@ class Reader:
                         b.prefetch(ahead + offset * (isa.columns // 2) + done // 2)
 
     def _transposed(self, lines: list[Value], size: int) -> Iterator[Value]:
-        """Word i of every line, for each i. Loads do the first step of it, as each fills half a vector."""
+        """Word i of every line, for each i. Loads do the first step of it, as each fills half a vector.
+
+        A vector's worth of a line is loaded at once: at a stride of 4 KiB, the other lines would evict it in between.
+        """
         b, lanes = self.b, self.isa.lanes
-        piece = vector(I32, max(lanes // 2, 4))
-        for at in range(0, size, 4 * piece.count):
-            quads = []
-            for i in range(4):
-                pieces = [b.load(piece, line + at) for line in lines[i::4]]
-                whole = b.concatenate(pieces)
-                quads.append(
-                    [
-                        whole.pick(j * piece.count + quad + w for j in range(len(pieces)) for w in range(4))
-                        for quad in range(0, piece.count, 4)
-                    ]
-                )
-            for four in zip(*quads, strict=True):
+        piece, reach = vector(I32, max(lanes // 2, 4)), min(size, 4 * lanes)
+
+        def quads(every_fourth: list[Value], start: int) -> Iterator[Value]:
+            for at in range(start, start + reach, 4 * piece.count):
+                whole = b.concatenate([b.load(piece, line + at) for line in every_fourth])
+                for quad in range(0, piece.count, 4):
+                    yield whole.pick(first + i for first in range(quad, whole.count, piece.count) for i in range(4))
+
+        for start in range(0, size, reach):
+            for four in zip(*(list(quads(lines[i::4], start)) for i in range(4)), strict=True):
                 yield from interleave(list(four), 32)
 
     def _read_along_n(self, column: Value, k0: Value, depth: Value) -> None:
