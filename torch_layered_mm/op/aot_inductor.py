@@ -26,8 +26,9 @@ def _functionalize(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any)
     return mode.__torch_dispatch__(operator, types, args, kwargs)
 
 
+# On every version, since a stored program may hold it.
+library.define(SCHEMA.replace("mm(", "_mm_by_dtype_name(").replace("ScalarType?", "str?"), tags=MM.tags)
+library.impl("_mm_by_dtype_name", _by_name, "CompositeExplicitAutograd")
+torch.library.register_fake("layered::_mm_by_dtype_name", _by_name, lib=library)
 if torch.__version__ < "2.14":  # a TorchVersion, which compares as a version
-    library.define(SCHEMA.replace("mm(", "_mm_by_dtype_name(").replace("ScalarType?", "str?"), tags=MM.tags)
-    library.impl("_mm_by_dtype_name", _by_name, "CompositeExplicitAutograd")
-    torch.library.register_fake("layered::_mm_by_dtype_name", _by_name, lib=library)
     torch.library.register_torch_dispatch(MM, torch_private.FunctionalTensorMode, _functionalize, lib=library)
