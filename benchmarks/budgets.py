@@ -8,9 +8,9 @@ import triton
 
 from benchmarks import code_budgets, host_budgets
 from benchmarks.compiling import for_each_kernel, identity, plan_of
-from torch_layered_mm.plan.device import GPUS, named_device
 from torch_layered_mm.plan.planner import Plan
-from torch_layered_mm.tools.cases import GROUPS, WEIGHTS, Case
+from torch_layered_mm.plan.target.device import GPUS, named_device
+from torch_layered_mm.tuning.cases import GROUPS, WEIGHTS, Case
 
 MAX_COMPILATIONS = 8
 HEADER = ("case", "algorithm", "block", "warps", "blocks", "launches", "registers", "spills", "shared", "instr/weight")

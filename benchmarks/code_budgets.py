@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from torch_layered_mm.backends import lowering, machine_code
-from torch_layered_mm.plan.device import REGISTERS, Device
-from torch_layered_mm.plan.launch import Launch
+from torch_layered_mm.backends.gpu import lowering, machine_code
+from torch_layered_mm.plan.lower.launch import Launch
 from torch_layered_mm.plan.planner import UNPACK_ROWS, Plan
-from torch_layered_mm.tools.cases import Case
+from torch_layered_mm.plan.target.device import REGISTERS, Device
+from torch_layered_mm.tuning.cases import Case
 
 # Main-loop instructions for each weight on the H100, with bf16 activations and M of 8 or less.
 INSTRUCTIONS = {

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from torch_layered_mm.backends.planning import choose_plan
-from torch_layered_mm.plan.checks import check
-from torch_layered_mm.plan.device import Device
-from torch_layered_mm.plan.launch import Launch
+from torch_layered_mm.backends.gpu.planning import choose_plan
+from torch_layered_mm.call.checks import check
+from torch_layered_mm.plan.lower.launch import Launch
 from torch_layered_mm.plan.planner import Plan
-from torch_layered_mm.plan.problem import describe
-from torch_layered_mm.tools.cases import Case, make_call
+from torch_layered_mm.plan.problem.problem import describe
+from torch_layered_mm.plan.target.device import Device
+from torch_layered_mm.tuning.cases import Case, make_call
 
 
 def plan_of(case: Case, device: Device, strategy: str | None = None) -> Plan:

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from benchmarks.compiling import identity, plan_of
 from benchmarks.standin import standing_in
-from torch_layered_mm.plan.device import Device
-from torch_layered_mm.tools.cases import Case, make_call
+from torch_layered_mm.plan.target.device import Device
+from torch_layered_mm.tuning.cases import Case, make_call
 
 
 @triton.jit

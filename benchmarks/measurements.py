@@ -18,12 +18,12 @@ from torch._subclasses import FakeTensorMode
 import torch_layered_mm as lmm
 from benchmarks import decoder, peers
 from benchmarks.compiling import for_each_kernel, plan_of
-from torch_layered_mm.backends import lowering, places
-from torch_layered_mm.plan.call import Call
-from torch_layered_mm.plan.device import Device, named_device
-from torch_layered_mm.plan.launch import Launch
-from torch_layered_mm.tools import timer, tuner
-from torch_layered_mm.tools.cases import GROUPS, Case, expected, is_right, make_call
+from torch_layered_mm.backends.gpu import devices, lowering
+from torch_layered_mm.call.call import Call
+from torch_layered_mm.plan.lower.launch import Launch
+from torch_layered_mm.plan.target.device import Device, named_device
+from torch_layered_mm.tuning import timer, tuner
+from torch_layered_mm.tuning.cases import GROUPS, Case, expected, is_right, make_call
 
 Result = dict[str, Any]
 
@@ -84,7 +84,7 @@ class Bench:
         return timer.median_seconds(function, copies)
 
     def compile(self) -> Result:
-        device = named_device("h100") if self.rehearsal else places.place_of(self.device).device
+        device = named_device("h100") if self.rehearsal else devices.launcher_for(self.device).device
         cases = GROUPS["int4 decode"][:1] if self.rehearsal else [case for group in GROUPS.values() for case in group]
         return {"kernels": len(for_each_kernel(_compile, (plan_of(case, device) for case in cases)))}
 

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_layered_mm.plan.call import Call
-from torch_layered_mm.quant.dequantize import dequantize
+from torch_layered_mm.call.call import Call
+from torch_layered_mm.quant.decode import dequantize
 from torch_layered_mm.quant.packing import unpack
-from torch_layered_mm.tools.cases import Case
+from torch_layered_mm.tuning.cases import Case
 
 Run = Callable[[], Tensor]
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM
 import torch_layered_mm as lmm
 from tests.checkpoints.helpers import SAMPLES, TOKENS, gpt2, llama, logits
 from tests.quant.reference import assert_close
-from torch_layered_mm.hf import LayeredConfig
+from torch_layered_mm.hf.quantizer import LayeredConfig
 
 
 def mixtral():

@@ -6,7 +6,7 @@ import torch
 from torch.autograd import forward_ad
 
 from torch_layered_mm import torch_private
-from torch_layered_mm.op import autograd
+from torch_layered_mm.op.gradients import autograd
 
 
 @pytest.mark.parametrize("name", torch_private.LAZY)

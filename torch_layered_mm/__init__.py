@@ -1,15 +1,19 @@
 """One matmul operator, `torch.ops.layered.mm`, for dense and quantized operands. Importing the package registers it."""
 
+from . import old_paths  # noqa: F401
 from .backends import backend
-from .checkpoints import load_pretrained
+from .call.strategy import Strategy
 from .errors import InvalidConfigError, InvalidInputError, LayeredError, LineSizeError, UnavailableError
-from .nn import Linear, fuse_swiglu, quantize_model
+from .explaining import explain
+from .models import fuse_swiglu, load_pretrained, quantize_model
+from .nn import Linear
 from .op import mm
-from .plan.strategy import Strategy
 from .quant.scheme import Scheme
 from .tensor import QuantizedTensor, quantize
-from .tools import VirtualInput, VirtualOutput, explain, launch_kernel_virtual, tune, warmup
+from .tuning.tuner import tune
+from .tuning.warming import warmup
 from .version import __version__
+from .virtual import VirtualInput, VirtualOutput, launch_kernel_virtual
 
 __all__ = [
     "InvalidConfigError",

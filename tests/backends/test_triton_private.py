@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 import torch_layered_mm as lmm
 from benchmarks.standin import standing_in
-from torch_layered_mm.backends import triton_private
+from torch_layered_mm.backends.gpu import triton_private
 
 
 @pytest.mark.parametrize("dtype", triton_private.DTYPES, ids=str)

@@ -12,11 +12,11 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.plan.planning import problem_of
-from torch_layered_mm.backends import tuning_table
-from torch_layered_mm.backends.planning import choose_plan
-from torch_layered_mm.plan.call import Call
-from torch_layered_mm.plan.device import GPUS
-from torch_layered_mm.tools.cases import Case, make_call
+from torch_layered_mm.backends.gpu import tuning_table
+from torch_layered_mm.backends.gpu.planning import choose_plan
+from torch_layered_mm.call.call import Call
+from torch_layered_mm.plan.target.device import GPUS
+from torch_layered_mm.tuning.cases import Case, make_call
 
 # Made up to pin the format; nothing in it was measured.
 SAMPLE = (Path(__file__).parent / "samples/tuning-table-1.json").read_bytes()

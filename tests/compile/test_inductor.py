@@ -11,7 +11,8 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 
 from tests.op.cases import MM, assert_near, make, reference
 from torch_layered_mm.compile import LayeredPass, inductor
-from torch_layered_mm.op import cache_key, derivatives
+from torch_layered_mm.op import cache_key
+from torch_layered_mm.op.gradients import derivatives
 
 HOOK = "post_grad_custom_pre_pass"
 CALL = "torch.ops.layered.mm.default("

@@ -16,7 +16,7 @@ import torch
 import torch_layered_mm as lmm
 from benchmarks.code_budgets import WGMMA_FROM_REGISTERS
 from tests.kernels.operands import ACTIVATIONS, check_product, column_major, dense, integers, quantized
-from torch_layered_mm.plan.strategy import ALGORITHMS
+from torch_layered_mm.call.strategy import ALGORITHMS
 
 FLOATS = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float16, torch.float32, torch.float64]
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]

@@ -8,8 +8,8 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import check_product, dense, integers, quantized, require_descriptors
-from torch_layered_mm.plan.device import GPUS
-from torch_layered_mm.plan.strategy import ALGORITHMS
+from torch_layered_mm.call.strategy import ALGORITHMS
+from torch_layered_mm.plan.target.device import GPUS
 
 CHOICES = {
     "algorithm": ALGORITHMS[1:],

@@ -5,11 +5,11 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import Operand, check_product, dense, integers, quantized, require_descriptors
-from torch_layered_mm.backends import places
-from torch_layered_mm.backends.planning import choose_plan
-from torch_layered_mm.plan.call import TENSORS, Call
-from torch_layered_mm.plan.checks import check
-from torch_layered_mm.plan.problem import describe
+from torch_layered_mm.backends.gpu import devices
+from torch_layered_mm.backends.gpu.planning import choose_plan
+from torch_layered_mm.call.call import TENSORS, Call
+from torch_layered_mm.call.checks import check
+from torch_layered_mm.plan.problem.problem import describe
 
 ONE_OF_EACH_TILE = ["double_buffering", "simple_unit", "double_vecmat"]
 FAR = 2**30
@@ -29,10 +29,10 @@ def far_apart(values, axis, device):
 
 def launch_into(out, call):
     """The internal launch, which can write to any view."""
-    signature, place = check(call), places.place_of(out.device)
-    plan = choose_plan(describe(call, signature, out), signature.strategy, place.device)
+    signature, launcher = check(call), devices.launcher_for(out.device)
+    plan = choose_plan(describe(call, signature, out), signature.strategy, launcher.device)
     buffers = [torch.empty(count, dtype=dtype, device=out.device) for count, dtype in plan.buffers.values()]
-    place.run(place.steps(plan.launches, ("out", *plan.buffers, *TENSORS)), (None, out, *buffers, *call.tensors))
+    launcher.run(launcher.steps(plan.launches, ("out", *plan.buffers, *TENSORS)), (None, out, *buffers, *call.tensors))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_more_batches_than_a_grid_s_y_and_z_hold(device, request, monkeypatch):
         request.getfixturevalue("ptx_gpu").blocks = chosen
     elif device.type == "cpu":
         monkeypatch.setattr(
-            "torch_layered_mm.backends.triton_private.positions", lambda grid: [(x, 0, 0) for x in chosen]
+            "torch_layered_mm.backends.gpu.triton_private.positions", lambda grid: [(x, 0, 0) for x in chosen]
         )
     got = lmm.mm(lhs.data.to(device), rhs.data.to(device).mT).cpu()
     assert torch.equal(got[chosen].double(), (lhs.values @ rhs.values.mT)[chosen])

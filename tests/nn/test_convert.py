@@ -113,8 +113,10 @@ def test_a_failure_leaves_the_model_as_it_was(failure, monkeypatch, tmp_path):
 
 
 def test_ctrl_c_waits_until_every_layer_is_swapped(monkeypatch):
-    model, adopt = stack(), convert.adopt
-    monkeypatch.setattr(convert, "adopt", lambda *args: signal.raise_signal(signal.SIGINT) or adopt(*args))
+    model, convert_to_linear = stack(), convert.convert_to_linear
+    monkeypatch.setattr(
+        convert, "convert_to_linear", lambda *args: signal.raise_signal(signal.SIGINT) or convert_to_linear(*args)
+    )
     with pytest.raises(KeyboardInterrupt):
         lmm.quantize_model(model, "int8-channel")
     assert all(isinstance(layer.weight, lmm.QuantizedTensor) for layer in model)

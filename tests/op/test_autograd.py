@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_layered_mm as lmm
 from tests.op.cases import CASES, F64, MM, as_function, assert_near, dense, floats, make, packed, reference
 from torch_layered_mm.backends import current_backend
-from torch_layered_mm.op import scale_grads
+from torch_layered_mm.op.gradients import scale_grads
 
 # Two quantized operands are summed in float32, which is too coarse for finite differences.
 IN_FLOAT64 = [name for name in CASES if name != "both_quantized"]
@@ -130,7 +130,7 @@ def test_a_small_alpha_does_not_flush_a_float16_gradient():
 @pytest.mark.parametrize("slab", [1, 3 * 20, 11 * 20])
 def test_scale_gradients_come_a_slab_at_a_time(scheme, slab, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(scale_grads, "SLAB", slab)
+    monkeypatch.setattr(scale_grads, "GRAD_SLAB", slab)
     sizes, values_grad = [], scale_grads.values_grad
 
     def spy(*args):

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 import torch_layered_mm as lmm
 from tests.op.cases import MM, assert_near, reference
-from torch_layered_mm.plan.call import Call
+from torch_layered_mm.call.call import Call
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.pt2"))
 

@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 
 import torch_layered_mm as lmm
 from tests.op.cases import CASES, MM, as_function, assert_near, dense, floats, make, packed, reference
-from torch_layered_mm.plan.call import TENSORS, Call
+from torch_layered_mm.call.call import TENSORS, Call
 
 F32 = torch.float32
 # Between them these use every argument of the schema.

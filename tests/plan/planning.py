@@ -1,10 +1,10 @@
 import torch
 
+from torch_layered_mm.call.checks import check
 from torch_layered_mm.plan import planner
-from torch_layered_mm.plan.checks import check
-from torch_layered_mm.plan.device import named_device
-from torch_layered_mm.plan.problem import describe
-from torch_layered_mm.tools.cases import make_call
+from torch_layered_mm.plan.problem.problem import describe
+from torch_layered_mm.plan.target.device import named_device
+from torch_layered_mm.tuning.cases import make_call
 
 
 def meta(*shape, dtype=torch.bfloat16):

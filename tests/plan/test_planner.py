@@ -8,8 +8,8 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.plan.planning import plan
-from torch_layered_mm.plan.device import GPUS, Device
-from torch_layered_mm.tools.cases import Case
+from torch_layered_mm.plan.target.device import GPUS, Device
+from torch_layered_mm.tuning.cases import Case
 
 UNKNOWN = [
     Device("sm86", "cuda", 86, 28, 32, 101376),

@@ -3,7 +3,7 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.plan.planning import meta, problem_of
-from torch_layered_mm.plan.call import Call
+from torch_layered_mm.call.call import Call
 
 
 @pytest.mark.parametrize(

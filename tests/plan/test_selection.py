@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from tests.plan.planning import meta, plan, problem_of
-from torch_layered_mm.backends.lowering import compile_launch
+from torch_layered_mm.backends.gpu.lowering import compile_launch
+from torch_layered_mm.call.call import Call
+from torch_layered_mm.call.strategy import Strategy
 from torch_layered_mm.plan import planner
-from torch_layered_mm.plan.call import Call
-from torch_layered_mm.plan.device import named_device
-from torch_layered_mm.plan.strategy import Strategy
-from torch_layered_mm.tools.cases import Case
+from torch_layered_mm.plan.target.device import named_device
+from torch_layered_mm.tuning.cases import Case
 
 CASE = Case(1000, 1024, 512, scheme="int4-g128")
 BASE = {"block": "32x64x64", "warps": 2, "stages": 2, "split_k": 1}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torch_layered_mm import InvalidConfigError, Strategy, explain, mm
-from torch_layered_mm.plan.strategy import ALGORITHMS
+from torch_layered_mm.call.strategy import ALGORITHMS
 
 # Every stable option. Stored tables and exported programs hold such strings, so this one must always parse.
 EVERYTHING = (

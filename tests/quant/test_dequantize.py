@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.quant.reference import BITS, decode, random_parts
 from torch_layered_mm import Scheme
-from torch_layered_mm.quant.dequantize import decode_scale, dequantize
+from torch_layered_mm.quant.decode import decode_scale, dequantize
 
 
 @pytest.mark.parametrize("value", BITS)

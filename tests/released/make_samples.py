@@ -14,8 +14,8 @@ import torch_layered_mm as lmm
 from tests.checkpoints.helpers import llama
 from tests.released import interface
 from torch_layered_mm.compile import LayeredPass
-from torch_layered_mm.hf import LayeredConfig
-from torch_layered_mm.tools.tuner import Tuned
+from torch_layered_mm.hf.quantizer import LayeredConfig
+from torch_layered_mm.tuning.tuner import Tuned
 
 X = torch.arange(-48.0, 48).view(3, 32) / 16
 OPS = torch.ops.layered

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import torch_layered_mm as lmm
 from tests.quant.reference import assert_close, random_parts, values_of
-from torch_layered_mm.plan.call import Call
+from torch_layered_mm.call.call import Call
 from torch_layered_mm.tensor import unwrap
 
 MM = torch.ops.layered.mm

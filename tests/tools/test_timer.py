@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from torch_layered_mm.tools import timer
+from torch_layered_mm.tuning import timer
 
 
 class MockCard:

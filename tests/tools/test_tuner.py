@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import torch_layered_mm as lmm
-from torch_layered_mm.backends import cache, dispatch, tuning_table
-from torch_layered_mm.plan import rivals
-from torch_layered_mm.tools import tuner
-from torch_layered_mm.tools.cases import Case, make_call
+from torch_layered_mm.backends import cache, dispatch
+from torch_layered_mm.backends.gpu import tuning_table
+from torch_layered_mm.plan.select import rivals
+from torch_layered_mm.tuning import tuner
+from torch_layered_mm.tuning.cases import Case, make_call
 
 CASE, CPU = Case(4, 32, 256, scheme="int4-g128"), torch.device("cpu")
 RIVALS = [lmm.Strategy.parse(text) for text in ("simple:block=8x32x64", "simple:stages=3", "simple:block=8x16x128")]

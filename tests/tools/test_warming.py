@@ -4,12 +4,12 @@ import torch
 import torch_layered_mm as lmm
 from benchmarks.standin import standing_in
 from tests.plan.planning import plan, problem_of
-from torch_layered_mm.backends import tuning_table
-from torch_layered_mm.plan import rivals
-from torch_layered_mm.plan.call import Call
+from torch_layered_mm.backends.gpu import tuning_table
+from torch_layered_mm.call.call import Call
+from torch_layered_mm.plan.select import rivals
 from torch_layered_mm.tensor import unwrap
-from torch_layered_mm.tools.cases import Case, make_call
-from torch_layered_mm.tools.warming import cases_of
+from torch_layered_mm.tuning.cases import Case, make_call
+from torch_layered_mm.tuning.warming import cases_of
 
 
 @pytest.fixture

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plan.call import TENSORS, Call
-from ..plan.checks import check
-from ..plan.problem import describe
-from ..plan.quantize_setup import has_quantize_kernel, quantize_launch
+from ..call.call import TENSORS, Call
+from ..call.checks import check
+from ..integers import block_count
+from ..plan.lower.quantize import has_quantize_kernel, quantize_launch
+from ..plan.problem.problem import describe
 from ..quant.scheme import Scheme
-from . import cache, cpu, places
+from . import cache, cpu
 from .choice import CPU_BACKENDS, current_backend
-from .planning import allows_tf32, choose_plan
+from .gpu import devices
+from .gpu.planning import allows_tf32, choose_plan
 
 
 def execute(
@@ -59,9 +61,9 @@ def prepare(call: Call, backend: str, by_rows: Sequence[int], as_call: cpu.AsCal
     signature = check(call)
     if backend in CPU_BACKENDS and call.lhs.is_cpu:
         return cpu.prepare(call, signature, by_rows, as_call, use_kernels=backend == "auto")
-    place = places.place_of(call.lhs.device)
-    plan = choose_plan(describe(call, signature), signature.strategy, place.device)
-    return place.bind(plan, signature.out_shape)
+    launcher = devices.launcher_for(call.lhs.device)
+    plan = choose_plan(describe(call, signature), signature.strategy, launcher.device)
+    return launcher.bind(plan, signature.out_shape)
 
 
 def _as_call(options: tuple[Any, ...], rhs_by_rows: bool, tensors: Sequence[Any]) -> Call:
@@ -80,7 +82,7 @@ def _launch_key(backend: str, tensors: Sequence[Any]) -> Hashable:
     if tensors[0].dtype is torch.float32 or (tensors[1:] and tensors[1].dtype is torch.float32):
         key.append(allows_tf32())
     if backend == "triton" and tensors[0].is_cpu:
-        key.append(places.active_card())
+        key.append(devices.active_card())
     return tuple(key)
 
 
@@ -100,16 +102,16 @@ def quantize_rows(
         prepared = cache.find(key) or cache.remember(key, _prepare_encoder(rows, *recipe))
     codes = x.new_empty(x.shape, dtype=torch.uint8)
     *leading, k = x.shape
-    scale = x.new_empty(-(-k // (scheme.block[1] or k)), *leading, dtype=scale_dtype)
+    scale = x.new_empty(block_count(k, scheme.block[1]), *leading, dtype=scale_dtype)
     return (codes, scale.movedim(0, -1)) if prepared(rows, codes, scale) else None
 
 
 def _prepare_encoder(rows: Tensor, scheme: Scheme, scale_dtype: torch.dtype, symmetric_range: bool) -> cache.Prepared:
-    place = places.place_of(rows.device)
-    steps = place.steps([quantize_launch(rows, scheme, scale_dtype, symmetric_range)], ("x", "codes", "scale"))
+    launcher = devices.launcher_for(rows.device)
+    steps = launcher.steps([quantize_launch(rows, scheme, scale_dtype, symmetric_range)], ("x", "codes", "scale"))
 
     def encode(*tensors: Tensor) -> bool:
-        place.run(steps, (None, *tensors))
+        launcher.run(steps, (None, *tensors))
         return True
 
     return encode

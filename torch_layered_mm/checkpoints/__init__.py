@@ -1,7 +1,6 @@
-"""Quantized checkpoints. `from_gguf` and `from_mxfp4` convert single tensors."""
+"""Other libraries' quantized tensors, and our own stored format. It may import `tensor`, and knows no model."""
 
-from .formats import from_gguf as from_gguf
-from .formats import from_mxfp4 as from_mxfp4
-from .loader import load_pretrained
+from .gguf import from_gguf
+from .mxfp4 import from_mxfp4
 
-__all__ = ["load_pretrained"]
+__all__ = ["from_gguf", "from_mxfp4"]

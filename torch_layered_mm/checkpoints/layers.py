@@ -6,13 +6,16 @@ import torch
 
 from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
-from .files import TensorFiles
-from .methods import Method
+from .files import TensorSource
+from .formats import PRODUCERS
+from .producer import Method
 
-# The tensors that a quantized layer may have, in any format.
-_PART = re.compile(r"(.+?)\.(qweight|qzeros|scales|g_idx|weight(?:[._].+)?|(?:input|output|pre_quant)_[a-z_]+)")
-# Those that only a quantized layer has.
-_SIGN = re.compile(r"qweight|qzeros|weight_(packed|blocks|scale.*|zero.*|global_scale)|weight\.(absmax|quant_.*)")
+_MARKS = {suffix for producer in PRODUCERS.values() for suffix in producer.marks}
+_SUFFIXES = _MARKS.union(*(producer.suffixes for producer in PRODUCERS.values()))
+# A layer's name and its tensor's suffix. Unknown variants match too, so that they are refused by name.
+_PART = re.compile(
+    rf"(.+?)\.({'|'.join(map(re.escape, sorted(_SUFFIXES)))}|weight(?:[._].+)?|(?:input|output|pre_quant)_[a-z_]+)"
+)
 # Calibrated ranges of activations. They don't bear on the weights, and inputs stay unquantized here.
 _CALIBRATION = re.compile(r"(input|output)_(global_)?(scale|zero_point|amax)")
 _DENSE = ("F64", "F32", "F16", "BF16")
@@ -21,7 +24,7 @@ _DENSE = ("F64", "F32", "F16", "BF16")
 class QuantizedLayers:
     """`tensors` has the names of each quantized layer's tensors by their suffixes, under the checkpoint's names."""
 
-    def __init__(self, files: TensorFiles, method: Method) -> None:
+    def __init__(self, files: TensorSource, method: Method) -> None:
         self.files, self._method = files, method
         self.tensors = find_layers(files)
 
@@ -42,35 +45,34 @@ class QuantizedLayers:
     def _read(self, layer: str, dtype: torch.dtype, config_name: str) -> QuantizedTensor:
         if layer in self._method.ignored:
             raise InvalidInputError("its tensors are quantized, but the config lists it as left dense")
-        layout, names = self._method.layout_of(config_name), self.tensors[layer]
-        suffixes = layout.required + layout.optional
-        for suffix in layout.required:
+        format, names = self._method.format_of(config_name), self.tensors[layer]
+        suffixes = format.required + format.optional
+        for suffix in format.required:
             if suffix not in names:
-                raise InvalidInputError(f"tensor {layer}.{suffix} is missing; the config expects {layout.required}")
+                raise InvalidInputError(f"tensor {layer}.{suffix} is missing; the config expects {format.required}")
         for suffix in names:
             if suffix not in suffixes and not _CALIBRATION.fullmatch(suffix):
                 raise InvalidInputError(f"tensor {names[suffix]} is of an unknown variant; expected only {suffixes}")
         tensors = self.files.read(names[suffix] for suffix in suffixes if suffix in names)
         # The copy lets go of the file, which a later save may replace.
         parts = [tensors.pop(names[suffix]).clone() if suffix in names else None for suffix in suffixes]
-        return layout.convert(*parts, dtype=dtype)
+        return format.convert(*parts, dtype=dtype)
 
 
-def find_layers(files: TensorFiles) -> dict[str, dict[str, str]]:
+def find_layers(files: TensorSource) -> dict[str, dict[str, str]]:
     """The tensors decide which layers are quantized, since configs name the dense ones in many ways."""
     groups: dict[str, dict[str, str]] = {}
     quantized = set()
     for name, entry in files.entries.items():
         match = _PART.fullmatch(name)
-        is_codes = entry.dtype not in _DENSE and (
-            match[2] == "weight" if match else name.endswith(("_blocks", "_proj"))
-        )
-        if is_codes or (match and _SIGN.fullmatch(match[2])):
+        layer, suffix = match.groups() if match else (name, "weight")
+        may_be_codes = suffix == "weight" if match else name.endswith(("_blocks", "_proj"))
+        if suffix in _MARKS or (may_be_codes and entry.dtype not in _DENSE):
             if re.search(r"\bexperts\b", name):
                 raise InvalidInputError(
                     f"{entry.path}: tensor {name} holds quantized experts, which need a grouped product; expected a "
                     "checkpoint whose experts are dense"
                 )
-            quantized.add(match[1] if match else name)
-        groups.setdefault(match[1] if match else name, {})[match[2] if match else "weight"] = name
+            quantized.add(layer)
+        groups.setdefault(layer, {})[suffix] = name
     return {layer: names for layer, names in groups.items() if layer in quantized}

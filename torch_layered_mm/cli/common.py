@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends import backend, places
-from ..checkpoints import load_pretrained
+from ..backends import backend
+from ..backends.gpu import devices
+from ..call.call import ACTIVATIONS
 from ..errors import InvalidInputError, UnavailableError
-from ..plan.call import ACTIVATIONS
-from ..plan.device import Device
-from ..plan.problem import dtype_name
-from ..quant.formats import FLOAT8S, FLOATS, INTEGERS
-from ..tools.cases import Case, parse_shape
+from ..models import load_pretrained
+from ..plan.target.device import Device
+from ..quant.dtypes import FLOAT8S, FLOATS, INTEGERS, dtype_name
+from ..tuning.cases import Case, parse_shape
 
 DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS + FLOAT8S + INTEGERS}
 
@@ -35,7 +35,7 @@ def kernel_host() -> KernelHost:
 
 def _host(name: str, device: torch.device) -> KernelHost:
     with backend(name):
-        return KernelHost(name, device, places.place_of(device).device)
+        return KernelHost(name, device, devices.launcher_for(device).device)
 
 
 def add_case_options(parser: argparse.ArgumentParser) -> None:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from ..backends import backend
 from ..errors import InvalidInputError, UnavailableError
-from ..nn import Linear, quantize_model
+from ..explaining import explain
+from ..models import quantize_model
+from ..nn import Linear
 from ..op import mm
 from ..tensor import QuantizedTensor, quantize
-from ..tools import explain
 from .common import kernel_host, load_model
 
 SUMMARY = "Run a transformer block, or a real model, on the operator, compare with float64, and time it."

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 
 import torch
 
-from ..backends import backend, current_backend, tuning_table
+from ..backends import backend, current_backend
 from ..backends.cpu import planner
+from ..backends.gpu import tuning_table
+from ..call.strategy import ALGORITHMS
 from ..errors import LayeredError, UnavailableError
 from ..op import mm
-from ..plan.device import Device
-from ..plan.gates import GATES
-from ..plan.strategy import ALGORITHMS
-from ..tools.cases import Case, expected, is_right, make_call
+from ..plan.target.compiler_faults import FAULTS
+from ..plan.target.device import Device
+from ..tuning.cases import Case, expected, is_right, make_call
 from ..version import __version__
 from .common import kernel_host
 
@@ -105,7 +106,7 @@ def _gated(device: Device) -> Iterator[str]:
     for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.int8):
         if not device.multiplies(dtype):
             yield f"matrix instructions for {dtype}: the device has none, so operands are widened"
-    yield from (str(gate) for gate in GATES if gate.applies(device))
+    yield from (str(gate) for gate in FAULTS if gate.applies(device))
 
 
 def _verdict(case: Case, strategy: str | None, backend_name: str, device: torch.device) -> str:

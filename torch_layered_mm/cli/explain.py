@@ -1,8 +1,8 @@
 import argparse
 
-from ..plan.device import GPUS
-from ..tools import explain
-from ..tools.cases import make_call
+from ..explaining import explain
+from ..plan.target.device import GPUS
+from ..tuning.cases import make_call
 from .common import add_case_options, case_of
 
 SUMMARY = "Show the plan for a linear layer's product, and its reasons. No GPU is needed."

@@ -1,10 +1,10 @@
 import argparse
 
-from ..backends import tuning_table
+from ..backends.gpu import tuning_table
 from ..errors import InvalidInputError
-from ..nn import fuse_swiglu, quantize_model
-from ..tools.tuner import current_gpu, tune_cases
-from ..tools.warming import TOKENS, cases_of, checked_tokens
+from ..models import fuse_swiglu, quantize_model
+from ..tuning.tuner import current_gpu, tune_cases
+from ..tuning.warming import TOKENS, cases_of, checked_tokens
 from .common import DTYPES, add_case_options, case_of, load_model
 
 SUMMARY = "Time rival plans on this GPU, and store the winners for later calls."

@@ -15,9 +15,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from .. import torch_private
+from ..call.call import TENSORS
+from ..op.gradients.value_grads import is_one
 from ..op.library import MM
-from ..op.products import is_one
-from ..plan.call import TENSORS
 from .activations import DTYPES, find_activation
 
 aten = torch.ops.aten

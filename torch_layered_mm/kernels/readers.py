@@ -31,8 +31,8 @@ def describe(data: tl.tensor, strides: tl.tuple, rows: tl.tensor, sizes: tl.tupl
     """Builds a descriptor on the device, once for the program, where the reader wants one."""
     if READER.kind == "device_tma":
         VIEW: tl.constexpr = READER.data
-        OUTER: tl.constexpr = (READER.depth if READER.transposed else READER.rows) // VIEW.row.block
-        INNER: tl.constexpr = (READER.rows if READER.transposed else READER.depth) // VIEW.col.block
+        OUTER: tl.constexpr = (READER.depth if READER.transposed else READER.rows) // VIEW.row.covers
+        INNER: tl.constexpr = (READER.rows if READER.transposed else READER.depth) // VIEW.col.covers
         shape, pitch = _in_words(rows, sizes.k, READER), strides[VIEW.row.slot]
         if READER.batched:
             step = strides[VIEW.batch[0].slot]
@@ -78,9 +78,9 @@ def begin(source: Source, k: tl.tensor, READER: tl.constexpr) -> tl.tensor:
 def advance(source: Source, cursor: tl.tensor, READER: tl.constexpr) -> tl.tensor:
     if READER.precompute:
         if READER.transposed:
-            cursor += READER.depth // READER.data.row.block * source.data.row_stride
+            cursor += READER.depth // READER.data.row.covers * source.data.row_stride
         else:
-            cursor += READER.depth // READER.data.col.block * source.data.col_stride
+            cursor += READER.depth // READER.data.col.covers * source.data.col_stride
     return cursor
 
 
@@ -143,4 +143,4 @@ def _in_words(row: tl.tensor, k: tl.tensor, READER: tl.constexpr) -> tl.tuple:
     """A logical position as a descriptor counts it."""
     if READER.transposed:
         row, k = k, row
-    return row // READER.data.row.block, k // READER.data.col.block
+    return row // READER.data.row.covers, k // READER.data.col.covers

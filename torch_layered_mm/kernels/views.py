@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..plan import config
+from ..plan.lower import config
 
 UNIT = tl.constexpr(config.UNIT)
 
@@ -55,8 +55,8 @@ def matrix(base: tl.tensor, strides: tl.tuple, batch: tl.tensor, VIEW: tl.conste
             if axis > 0:
                 position = rest % strides[axis]
                 rest = rest // strides[axis]
-            if VIEW.batch[axis].block != 0:
-                base += position // VIEW.batch[axis].block * stride(strides, VIEW.batch[axis], VIEW.offsets)
+            if VIEW.batch[axis].covers != 0:
+                base += position // VIEW.batch[axis].covers * stride(strides, VIEW.batch[axis], VIEW.offsets)
         return View(base, stride(strides, VIEW.row, VIEW.offsets), stride(strides, VIEW.col, VIEW.offsets), batch)
 
 
@@ -64,27 +64,27 @@ def matrix(base: tl.tensor, strides: tl.tuple, batch: tl.tensor, VIEW: tl.conste
 def entries(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr, AXIS: tl.constexpr, PACKED: tl.constexpr) -> tl.tuple:
     """The stored entries under positions [start, start + SIZE) of one axis, and which of them exist.
 
-    `start` is a multiple of SIZE, so every run of gcd(BLOCK, SIZE) positions lies in one block and gets one entry:
+    `start` is a multiple of SIZE, so every run of gcd(COVERS, SIZE) positions lies in one block and gets one entry:
 
         positions  |0      32     64     96     |128    160    192    224    |    SIZE = 128
-        entries     0      0      0      1       1      1      2      2           BLOCK = 96
+        entries     0      0      0      1       1      1      2      2           COVERS = 96
     """
-    BLOCK: tl.constexpr = AXIS.block
-    if BLOCK == 0:
+    COVERS: tl.constexpr = AXIS.covers
+    if COVERS == 0:
         index = tl.zeros((1,), tl.int32)
         return index, index == 0
     else:
-        RUN: tl.constexpr = gcd(BLOCK, SIZE)
-        if RUN == BLOCK:
-            index = start // BLOCK + tl.arange(0, SIZE // RUN)
+        RUN: tl.constexpr = gcd(COVERS, SIZE)
+        if RUN == COVERS:
+            index = start // COVERS + tl.arange(0, SIZE // RUN)
         else:
-            index = (start + tl.arange(0, SIZE // RUN) * RUN) // BLOCK
+            index = (start + tl.arange(0, SIZE // RUN) * RUN) // COVERS
         if AXIS.whole_tiles:
             return index, tl.full(index.shape, True, tl.int1)
-        elif PACKED or BLOCK == 1:
-            return index, index < end // BLOCK  # exact, so the compiler knows that a line is all in or all out
+        elif PACKED or COVERS == 1:
+            return index, index < end // COVERS  # exact, so the compiler knows that a line is all in or all out
         else:
-            return index, index < end // BLOCK + (end % BLOCK != 0)
+            return index, index < end // COVERS + (end % COVERS != 0)
 
 
 @triton.jit

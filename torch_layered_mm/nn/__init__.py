@@ -1,7 +1,5 @@
-"""Layers on the operator, and the functions that put them into a model."""
+"""Layers on the operator, and putting them into a model. It may import `tensor`, and never `hf`."""
 
-from .convert import quantize_model
 from .linear import Linear
-from .swiglu import fuse_swiglu
 
-__all__ = ["Linear", "fuse_swiglu", "quantize_model"]
+__all__ = ["Linear"]

@@ -1,18 +1,18 @@
 """`Linear`: `nn.Linear` on the operator."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..call.call import ACTIVATIONS
+from ..call.strategy import Strategy
 from ..errors import InvalidInputError
 from ..op.shortcut import shortcut
-from ..plan.call import ACTIVATIONS
-from ..plan.strategy import Strategy
 from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor, quantize
 from ..tensor.products import linear
+from .foreign import is_conv1d, rebind_forward
 
 OPTIONS = ("activation", "activation_scheme", "strategy")
 
@@ -21,6 +21,7 @@ class Linear(nn.Linear):
     """`activation(x @ weight.T + bias)` in one call, with a weight that is dense or a `QuantizedTensor`.
 
     Args:
+        in_features, out_features, bias, device, dtype: as in `nn.Linear`.
         activation: one of the operator's. Under `swiglu`, the rows alternate between gate and up, and the output
             has `out_features / 2` columns.
         activation_scheme: quantizes the input on every call, as in `int8-channel` for one scale a token.
@@ -97,11 +98,6 @@ def _quantized_input(x: Tensor, scheme: str) -> Tensor:
     return quantized
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    """transformers' linear layer with a (K, N) weight. If a model has one, its module is imported already."""
-    return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
 def is_linear(module: nn.Module) -> bool:
     """Subclasses are left out: they compute something else, or their parent reads the weight itself."""
     return type(module) in (nn.Linear, Linear) or is_conv1d(module)
@@ -117,7 +113,7 @@ def as_parameter(weight: Tensor, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(weight.detach(), requires_grad and not isinstance(weight, QuantizedTensor))
 
 
-def adopt(module: Any, weight: nn.Parameter | None = None) -> Linear:
+def convert_to_linear(module: Any, weight: nn.Parameter | None = None) -> Linear:
     """Makes a linear layer a `Linear` in place, so that its hooks and every reference to it hold."""
     if is_conv1d(module):
         weight = as_parameter(rows_of(module), module.weight.requires_grad) if weight is None else weight
@@ -125,6 +121,5 @@ def adopt(module: Any, weight: nn.Parameter | None = None) -> Linear:
     module.__class__ = Linear
     if weight is not None:
         module.weight = weight
-    if hasattr(module, "_old_forward"):  # accelerate's hook calls the method that it found
-        module._old_forward = Linear.forward.__get__(module)
+    rebind_forward(module)
     return module

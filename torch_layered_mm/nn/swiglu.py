@@ -1,6 +1,7 @@
 """Fuses the gate and up layers of Llama-style MLPs into one call of the operator."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +11,8 @@ from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
 from ..tensor.subclass import parts_of, wrap
 from ..torch_private import has_hooks
-from .convert import saving_hook
 from .linear import Linear, as_parameter
-from .selection import weights_of
+from .weights import weights_of
 
 _CHILDREN = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
@@ -28,22 +28,14 @@ class SwiGLU(nn.Module):
         return self.down_proj(self.swiglu_proj(x))
 
 
-def fuse_swiglu(model: nn.Module) -> list[str]:
-    """Fuses each submodule that computes `down_proj(silu(gate_proj(x)) * up_proj(x))`, and returns their names.
-
-    The weights, dense or quantized, keep their values. An MLP is left alone if it has hooks or shared weights, or if
-    its two layers differ in scheme or options.
-    """
-    if not isinstance(model, nn.Module):
-        raise InvalidInputError(f"model is a {type(model).__name__}; expected an nn.Module")
+def fuse_mlps(model: nn.Module, on_change: Callable[[nn.Module], None]) -> list[str]:
     shared = {name for weight in weights_of(model) if len(weight.holders) > 1 for name, _, _ in weight.holders}
     names = [name for name, module in model.named_modules() if name and is_swiglu(module)]
-    make_savable = saving_hook(model)
     fused = []
     for name in names:
         if not shared & {f"{name}.gate_proj", f"{name}.up_proj"} and (mlp := fused_mlp(model.get_submodule(name))):
+            on_change(model)
             model.set_submodule(name, mlp)
-            make_savable()
             fused.append(name)
     return fused
 

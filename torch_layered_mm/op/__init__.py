@@ -1,7 +1,8 @@
 """`torch.ops.layered.mm`, and what PyTorch needs to know about it. Importing this package registers it."""
 
-from . import aot_inductor, autocast, autograd, flops, sharding, vmap  # noqa: F401
+from . import aot_inductor, autocast, flops, sharding, vmap  # noqa: F401
 from .front import mm
+from .gradients import autograd  # noqa: F401
 from .late import after_import
 
 after_import("torch.utils.flop_counter", flops.register)

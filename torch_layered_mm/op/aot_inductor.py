@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..plan.problem import dtype_name
+from ..quant.dtypes import dtype_name
 from .library import MM, SCHEMA, library
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..quant.formats import INTEGERS
+from ..quant.dtypes import INTEGERS
 from ..torch_private import DispatchKey, DispatchKeySet, ExcludeKeys
+from .gradients.value_grads import without_precision
 from .library import MM, library
-from .products import without_precision
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)  # PyTorch's autocast leaves float64 alone too
 

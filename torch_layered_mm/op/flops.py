@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plan.call import Call
-from ..quant.dequantize import values_shape
+from ..call.call import Call
+from ..quant.decode import values_shape
 from ..quant.scheme import Scheme
 
 

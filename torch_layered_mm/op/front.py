@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..call.call import TENSORS, Call
+from ..call.strategy import Strategy
 from ..errors import InvalidConfigError, InvalidInputError
-from ..plan.call import TENSORS, Call
-from ..plan.strategy import Strategy
-from ..quant.formats import FLOATS, INTEGERS
+from ..quant.dtypes import FLOATS, INTEGERS, wide
 from ..quant.scheme import Scheme
 from .library import MM
 from .shortcut import shortcut
@@ -87,7 +87,7 @@ def _alpha_tensor(
         raise _wrong_type("alpha", alpha, "a tensor or a real number")
     integer_out = len(dense) == 2 and dense[0] in INTEGERS and dense[1] in INTEGERS and out_dtype not in FLOATS
     if not integer_out:
-        dtype = torch.float64 if torch.float64 in dense else torch.float32
+        dtype = wide(*dense)
     elif isinstance(alpha, (int, torch.SymInt)):
         dtype = torch.int64
     else:

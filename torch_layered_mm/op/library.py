@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..plan.call import Call
-from ..plan.checks import check
+from ..call.call import Call
+from ..call.checks import check
 from .cache_key import enter_cache_key
 
 # Exported programs store arguments by name and leave defaults out, so this may only grow, by arguments with defaults.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..plan.call import TENSORS, Call
-from ..plan.checks import check
+from ..call.call import TENSORS, Call
+from ..call.checks import check
 from .library import MM
 
 Axis = int | str  # a batch dimension of the output, "m", "n" or "k"

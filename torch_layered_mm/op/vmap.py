@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plan.call import TENSORS, Call
-from ..plan.checks import check
+from ..call.call import TENSORS, Call
+from ..call.checks import check
 from .library import MM, library
 
 

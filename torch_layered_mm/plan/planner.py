@@ -4,18 +4,20 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from ..call.strategy import Strategy
 from ..errors import InvalidConfigError, LayeredError
-from . import gates, heuristic
-from .algorithms import ALGORITHMS, Algorithm, ranking
-from .device import Device
-from .dtypes import HALVES, adjust_dtypes
-from .launch import Launch
-from .problem import Problem, Side
-from .selection import Selection
-from .setup import matmul_launches
-from .strategy import Strategy
-from .unpack_setup import unpack_launch
-from .validate import validate
+from ..quant.dtypes import HALVES
+from .lower.launch import Launch
+from .lower.matmul import matmul_launches
+from .lower.unpack import unpack_launch
+from .problem.problem import OperandLayout, Problem
+from .select import heuristic
+from .select.dtypes import adjust_dtypes
+from .select.ranking import ALGORITHMS, Algorithm, ranking
+from .select.selection import Selection
+from .select.validate import validate
+from .target import compiler_faults
+from .target.device import Device
 
 # Writing and reading back a dense copy costs about as much as 300 rows of arithmetic on an H100. Past this many
 # rows that is cheaper than unpacking each weight again for every block of rows.
@@ -36,7 +38,7 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         if self.selection.risks_wgmma_fault:
-            return [f"this plan may give wrong results. {gates.WGMMA_FROM_REGISTERS}"]
+            return [f"this plan may give wrong results. {compiler_faults.WGMMA_FROM_REGISTERS}"]
         return []
 
 
@@ -107,7 +109,7 @@ def _unpack(
     for name in quantized if wanted else ():
         launches[name], layout, elements = unpack_launch(problem, name, dtype, device)
         buffers[f"{name}_unpacked"] = (elements, dtype)
-        dense = replace(dense, **{name: Side(layout)})  # type: ignore[arg-type]
+        dense = replace(dense, **{name: OperandLayout(layout)})  # type: ignore[arg-type]
     if not forced.x_unpack and sum(count * dtype.itemsize for count, _ in buffers.values()) > MAX_UNPACKED_BYTES:
         return problem, {}, {}
     return dense, launches, buffers

@@ -6,7 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from .formats import E8M0, Format
+from .dtypes import E8M0
+from .formats import Format
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

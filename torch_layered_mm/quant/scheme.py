@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import InvalidInputError
+from ..integers import block_count
 from .formats import FORMATS, Format
 
 MAX_LENGTH = 256
-MAX_BLOCK = 2**31 - 1
+MAX_SCALE_BLOCK = 2**31 - 1
 
 # name: value, block, the dtype that `quantize` gives the scales
 PRESETS = {
@@ -43,9 +44,9 @@ class Scheme:
         if not isinstance(self.value, str) or self.value not in FORMATS:
             raise InvalidInputError(f"scheme: unknown value {self.value!r}; expected one of {', '.join(FORMATS)}")
         sizes = self.block if isinstance(self.block, tuple) else ()
-        if len(sizes) < 2 or not all(type(size) is int and 0 <= size <= MAX_BLOCK for size in sizes):
+        if len(sizes) < 2 or not all(type(size) is int and 0 <= size <= MAX_SCALE_BLOCK for size in sizes):
             raise InvalidInputError(
-                f"scheme: block is {self.block!r}; expected a tuple of two or more integers from 0 to {MAX_BLOCK}"
+                f"scheme: block is {self.block!r}; expected a tuple of two or more integers from 0 to {MAX_SCALE_BLOCK}"
             )
         if self.preset is not None and PRESETS.get(self.preset, ())[:2] != (self.value, self.block):
             raise InvalidInputError(f"scheme: {self.preset!r} is not a preset of {self.value} in blocks {self.block}")
@@ -92,8 +93,7 @@ class Scheme:
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the scales of a (*batch, free, K) tensor."""
-        blocks = zip(shape, self.blocks(len(shape)), strict=True)
-        return tuple((size + block - 1) // block if block else 1 for size, block in blocks)
+        return tuple(map(block_count, shape, self.blocks(len(shape))))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -109,6 +109,6 @@ def _parse(text: str) -> Scheme | None:
         block = (1, int(level[1:]))
     elif re.fullmatch(r"b[0-9]+(x[0-9]+)+", level):
         block = tuple(map(int, level[1:].split("x")))
-    if value not in FORMATS or block is None or max(block) > MAX_BLOCK:
+    if value not in FORMATS or block is None or max(block) > MAX_SCALE_BLOCK:
         return None
     return Scheme(value, block, mn)

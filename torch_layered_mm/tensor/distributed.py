@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
+from ..integers import cdiv
 from ..op.late import after_import
+from ..quant.parts import PART_NAMES, Parts, refusal
 from . import operations  # noqa: F401  (it registers the view that is extended here)
-from .parts import TENSORS, Parts, refusal
 from .subclass import OPERATORS, QuantizedTensor, handles, parts_of, wrap
 from .transport import fill, from_bytes, padded, paste, to_bytes, zeros
 
@@ -73,7 +74,7 @@ def _scatter(outputs: list[Any], inputs: list[list[Any]], *args: Any) -> tuple[l
     pieces = [[to_bytes(_sendable(piece)) for piece in pieces] for pieces in inputs]
     work = _finished(c10d.scatter_.default([data], pieces, *args)[1])
     received = from_bytes(data, like).map(torch.clone).in_fast_layout()
-    vars(x).update(zip(TENSORS, received, strict=False))
+    vars(x).update(zip(PART_NAMES, received, strict=False))
     return outputs, work
 
 
@@ -115,7 +116,7 @@ def fsdp_pre_all_gather(
 ) -> tuple[tuple[Tensor, ...], Any]:
     if self.shape[1:] != shape[1:]:
         raise refusal(f"FSDP gave it a shard of {tuple(self.shape)} from {tuple(shape)}, and only Shard(0) is gathered")
-    shard_shape = (math.ceil(shape[0] / mesh.size()), *shape[1:])
+    shard_shape = (cdiv(shape[0], mesh.size()), *shape[1:])
     shard = padded(parts_of(self), shard_shape)
     data = to_bytes(shard)
     metadata = shard.map(lambda part: part.to("meta")), shape, mesh.size()

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..quant.formats import FLOATS
+from ..quant.dtypes import FLOATS
+from ..quant.parts import PART_NAMES, Parts, concatenated, refusal
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing
-from .parts import TENSORS, Parts, concatenated, refusal
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
 
 aten = torch.ops.aten
@@ -239,7 +239,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
             f"a dense tensor can't be copied into a QuantizedTensor of {target.scheme}; quantize() the source, or "
             "dequantize() the target"
         )
-    pairs = [(getattr(target, name), getattr(source, name)) for name in TENSORS]
+    pairs = [(getattr(target, name), getattr(source, name)) for name in PART_NAMES]
     same_scheme = (target._along_free, target.k_dim) == (source._along_free, source.k_dim)  # presets are spelled out
     if not same_scheme or not all(_holds(into, part) for into, part in pairs):
         raise InvalidInputError(f"copy_: the source is {_layout(source)}; expected {_layout(target)}, as the target")
@@ -269,7 +269,7 @@ def _set_data(target: Tensor, source: Tensor) -> None:
         raise refusal("`.data =` can't turn a dense tensor into a quantized one, nor the reverse")
     with DisableTorchFunctionSubclass():
         target.data = source
-    vars(target).update({name: getattr(source, name) for name in (*TENSORS, "k_dim", "_along_k", "_along_free")})
+    vars(target).update({name: getattr(source, name) for name in (*PART_NAMES, "k_dim", "_along_k", "_along_free")})
 
 
 @handles(FUNCTIONS, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)

@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..call.call import TENSORS, Call
 from ..errors import InvalidInputError
 from ..op.front import mm
 from ..op.library import MM
 from ..op.sharding import transposed_weight
 from ..op.shortcut import shortcut
-from ..plan.call import TENSORS, Call
-from ..quant.dequantize import decode_scale
-from ..quant.formats import FLOATS
+from ..quant.decode import decode_scale
+from ..quant.dtypes import FLOATS, wide
+from ..quant.parts import refusal
 from ..torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
-from .parts import refusal
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of
 
 aten = torch.ops.aten
@@ -117,7 +117,7 @@ def _register_fixed_rank(name: str, lhs_rank: int, rhs_rank: int, with_term: str
 
     def added(input: Tensor, *operands: Tensor, beta: Any = 1, alpha: Any = 1, out: Any = None, **named: Any) -> Tensor:
         lhs, rhs = checked(operands, named, out)
-        bias = None if beta == 0 else input if beta == 1 else input.to(_wide(input.dtype)) * beta
+        bias = None if beta == 0 else input if beta == 1 else input.to(wide(input.dtype)) * beta
         return mm(lhs, rhs, bias, alpha=None if alpha == 1 else alpha, out_dtype=named.get("out_dtype"))
 
     for function, handler in ((name, product), (with_term, added)):
@@ -136,10 +136,6 @@ _register_fixed_rank("dot", 1, 1, None)
 def _refuse_out(out: Tensor | None) -> None:
     if out is not None:
         raise InvalidInputError("out is given; a product with a QuantizedTensor expects none, and returns a new tensor")
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def _unwrap(call: Call) -> tuple[Call, list[tuple[int, Tensor]]]:
@@ -189,7 +185,7 @@ def _apply_global_scale(fields: dict[str, Any], side: str, x: QuantizedTensor, a
     if factor.dim() > 0:
         if not along_k and factor.shape[-3 - x.k_dim] > 1:  # it varies inside the sum, where alpha can't reach
             parts = parts_of(x).refined(x.dim() - 3 - x.k_dim)
-            fields[side + "_scale"] = decode_scale(parts.scale, _wide(factor.dtype)) * factor
+            fields[side + "_scale"] = decode_scale(parts.scale, wide(factor.dtype)) * factor
             fields[side + "_zero"], fields[side + "_scheme"] = parts.zero, str(parts.scheme.transposed())
             return
         if fields[_other(side)].dim() == 1:
@@ -197,7 +193,7 @@ def _apply_global_scale(fields: dict[str, Any], side: str, x: QuantizedTensor, a
     if alpha is None:
         fields["alpha"] = factor
     elif alpha.dtype in FLOATS:  # else the operator refuses it
-        dtype = _wide(torch.promote_types(alpha.dtype, factor.dtype))
+        dtype = wide(alpha.dtype, factor.dtype)
         fields["alpha"] = alpha.to(dtype) * factor.to(dtype)
 
 

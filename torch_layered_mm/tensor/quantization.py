@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..call.checks import MAX_RANK
 from ..errors import InvalidInputError
 from ..op.library import library
-from ..plan.checks import MAX_RANK
-from ..quant.dequantize import decode_scale
-from ..quant.formats import E8M0, FLOATS, SCALES, STORES
-from ..quant.quantize import Encoded, Recipe, allocate, encode
+from ..quant.decode import decode_scale
+from ..quant.dtypes import E8M0, FLOATS, SCALES, STORES, wide
+from ..quant.encode import Encoded, Recipe, allocate, encode
+from ..quant.parts import Parts, refusal
 from ..quant.scheme import PRESETS, Scheme
 from ..torch_private import is_exporting
-from .parts import refusal
-from .subclass import QuantizedTensor, checked_dim
+from .subclass import QuantizedTensor, checked_dim, wrap
 
 # x is (*batch, free, K). The result is the codes and the scale, then the zero and the global scale if there are any.
 library.define(
@@ -77,6 +77,17 @@ def quantize(
     return build(parts[0], parts[1], zero, global_scale, None, text, k_dim, x.dtype, tuple(x.shape))
 
 
+def quantize_weight(name: str, weight: Tensor, scheme: Scheme, dim: int = -1, search: bool = False) -> QuantizedTensor:
+    """`quantize` for a model's matrix, whose name an error then gives."""
+    rows = weight.detach() if dim == -1 else weight.detach().mT
+    recipe = checked_recipe(rows, scheme, search=search, name=name)
+    encoded = allocate(rows, recipe) if rows.is_meta else encode(rows, recipe)
+    if not rows.is_meta:
+        _check_finite(name, rows, encoded)
+    parts = Parts(*encoded, None, scheme, -1)
+    return wrap(parts if dim == -1 else parts.transposed(), weight.dtype)
+
+
 def checked_recipe(
     x: Tensor,
     scheme: Scheme | str,
@@ -84,12 +95,13 @@ def checked_recipe(
     scale_dtype: torch.dtype | None = None,
     symmetric_range: bool = False,
     search: bool = False,
+    name: str = "x",
 ) -> Recipe:
-    """Every check that needs no values, for x as (*batch, free, K)."""
+    """Every check that needs no values, for x as (*batch, free, K). Errors call it `name`."""
     scheme, store = Scheme.parse(scheme), store or torch.uint8
     format = scheme.format
     if x.dtype not in FLOATS:
-        raise InvalidInputError(f"x has dtype {x.dtype}; expected one of {', '.join(map(str, FLOATS))}")
+        raise InvalidInputError(f"{name} has dtype {x.dtype}; expected one of {', '.join(map(str, FLOATS))}")
     if store not in STORES and not (store == format.dtype and format.bits == 8):
         raise InvalidInputError(f"store is {store}; expected torch.uint8 or torch.int32")
     scale_dtype = scale_dtype or (PRESETS[scheme.preset][2] if scheme.preset else x.dtype)
@@ -100,13 +112,13 @@ def checked_recipe(
     if len(scheme.block) > x.dim():
         raise InvalidInputError(
             f"scheme is {scheme}, with blocks for {len(scheme.block) - 2} batch dimensions; expected at most the "
-            f"{x.dim() - 2} of x"
+            f"{x.dim() - 2} of {name}"
         )
     length, count = x.shape[-2 if scheme.mn else -1], scheme.num_quants(store)
     if length % count:
         raise InvalidInputError(
-            f"x has {length} values along {'the free axis' if scheme.mn else 'K'}; expected a multiple of {count}, "
-            f"which is what one {store} holds of {scheme}"
+            f"{name} has {length} values along {'the free axis' if scheme.mn else 'K'}; expected a multiple of "
+            f"{count}, which is what one {store} holds of {scheme}"
         )
     return Recipe(scheme, store, torch.uint8 if scale_dtype in E8M0 else scale_dtype, symmetric_range, search)
 
@@ -115,7 +127,7 @@ def _real(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list
     recipe = checked_recipe(x, scheme, **options)
     encoded = (None if check or recipe.search else _by_kernel(x, recipe)) or encode(x, recipe)
     if check:
-        _check_finite(x, encoded)
+        _check_finite("x", x, encoded)
     return [part for part in encoded if part is not None]
 
 
@@ -131,17 +143,17 @@ def _by_kernel(x: Tensor, recipe: Recipe) -> Encoded | None:
     return None if result is None else Encoded(result[0].contiguous(), result[1].mT.contiguous().mT)
 
 
-def _check_finite(x: Tensor, encoded: Encoded) -> None:
+def _check_finite(name: str, x: Tensor, encoded: Encoded) -> None:
     """NaN and inf always reach the scales, which are far fewer to test."""
-    scale = decode_scale(encoded.scale, torch.promote_types(x.dtype, torch.float32))
+    scale = decode_scale(encoded.scale, wide(x.dtype))
     if (scale if encoded.global_scale is None else scale * encoded.global_scale).isfinite().all():
         return
-    for name, found in (("NaN", x.isnan()), ("inf", x.isinf())):
+    for what, found in (("NaN", x.isnan()), ("inf", x.isinf())):
         if count := int(found.sum()):
-            raise InvalidInputError(f"x holds {name} in {count} of its {x.numel()} values; expected finite values")
+            raise InvalidInputError(f"{name} holds {what} in {count} of its {x.numel()} values; expected finite values")
     raise InvalidInputError(
-        f"x reaches {x.abs().max().item():.3g}, which needs a scale beyond scale_dtype {encoded.scale.dtype}; expected "
-        "a wider scale_dtype"
+        f"{name} reaches {x.abs().max().item():.3g}, which needs a scale beyond scale_dtype "
+        f"{encoded.scale.dtype}; expected a wider scale_dtype"
     )
 
 

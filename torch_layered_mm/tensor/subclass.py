@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..call.call import Operand
+from ..call.checks import logical_shape
 from ..errors import InvalidInputError
-from ..plan.call import Operand
-from ..plan.checks import logical_shape
-from ..quant.formats import FLOATS
+from ..quant.dtypes import FLOATS
+from ..quant.parts import PART_NAMES, Parts, refusal
 from ..quant.scheme import Scheme
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..version import __version__
-from .parts import TENSORS, Parts, refusal
 
 FORMAT_VERSION = 1  # of the pickled state
 
@@ -124,19 +124,19 @@ class QuantizedTensor(Tensor):
         return (lhs, codes, bias, None, self.scale, None, self.zero, factor), self._along_k
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        extras = "".join(f", {name}=..." for name in TENSORS[2:] if getattr(self, name) is not None)
+        extras = "".join(f", {name}=..." for name in PART_NAMES[2:] if getattr(self, name) is not None)
         return (
             f"QuantizedTensor({self._along_k}, shape={tuple(self.shape)}, dim={self.k_dim}, dtype={self.dtype}, "
             f"device='{self.device}', nbytes={self.nbytes}{extras})"
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, int, torch.dtype]]:
-        return [name for name in TENSORS if getattr(self, name) is not None], (self._along_k, self.k_dim, self.dtype)
+        return [name for name in PART_NAMES if getattr(self, name) is not None], (self._along_k, self.k_dim, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Any], context: Any, shape: Any, strides: Any) -> "QuantizedTensor":
         scheme, k_dim, dtype = context
-        inner: list[Any] = [tensors.get(name) for name in TENSORS]
+        inner: list[Any] = [tensors.get(name) for name in PART_NAMES]
         if shape is None:
             shape = Parts._make([*inner, Scheme.parse(scheme), k_dim]).shape
         return QuantizedTensor(*inner, scheme, k_dim, dtype, tuple(shape))
@@ -211,7 +211,7 @@ def checked_dim(dim: int, rank: int) -> int:
 def _refuse_trainable_parts(arguments: list[Any]) -> None:
     """A compiled graph differentiates wrappers, not their parts, so such a gradient would be lost without a word."""
     for x in arguments:
-        for name in TENSORS[1:4] if isinstance(x, QuantizedTensor) else ():
+        for name in PART_NAMES[1:4] if isinstance(x, QuantizedTensor) else ():
             if getattr(x, name) is not None and getattr(x, name).requires_grad:
                 raise InvalidInputError(
                     f"the {name} of a QuantizedTensor requires grad under torch.compile; expected a frozen one. To "
@@ -226,8 +226,8 @@ def _spellings(text: str) -> tuple[str, str]:
 
 
 def _checked_parts(tensors: tuple[Any, ...], scheme: Scheme, dim: int) -> Parts:
-    for name, part in zip(TENSORS, tensors, strict=True):
-        if part is None and name not in TENSORS[:2]:
+    for name, part in zip(PART_NAMES, tensors, strict=True):
+        if part is None and name not in PART_NAMES[:2]:
             continue
         if not isinstance(part, Tensor) or isinstance(part, QuantizedTensor) or part.layout != torch.strided:
             raise InvalidInputError(f"{name} is a {type(part).__name__}; expected a plain, strided tensor")

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .parts import Parts, refusal
+from ..quant.parts import Parts, refusal
 
 _ALIGNMENT = 8  # bytes, so that a part of any dtype can be viewed where it lies
 

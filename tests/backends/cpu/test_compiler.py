@@ -8,8 +8,8 @@ import torch
 import torch_layered_mm as lmm
 from torch_layered_mm.backends.cpu import planner
 from torch_layered_mm.backends.cpu.config import PANEL
-from torch_layered_mm.plan.call import Call
-from torch_layered_mm.plan.checks import check
+from torch_layered_mm.call.call import Call
+from torch_layered_mm.call.checks import check
 from torch_layered_mm.tensor import unwrap
 
 llvm = pytest.importorskip("llvmlite.binding")

@@ -8,8 +8,8 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.quant.memory import peak_bytes
-from torch_layered_mm.backends import places
 from torch_layered_mm.backends.cpu import reference
+from torch_layered_mm.backends.gpu import devices
 from torch_layered_mm.cli import main
 
 BF16 = torch.bfloat16
@@ -82,7 +82,7 @@ def test_the_reference_backend(monkeypatch):
         assert "the backend is reference" in runs_on(monkeypatch, torch.randn(3, 256), packed("int4-g32").T)
         assert "PyTorch operations" in str(lmm.explain(torch.ones(2), torch.ones(2)))
         with pytest.raises(lmm.InvalidInputError, match="the reference backend expects CPU tensors"):
-            places.place_of(torch.device("cuda"))
+            devices.launcher_for(torch.device("cuda"))
 
 
 def with_features(monkeypatch, change):

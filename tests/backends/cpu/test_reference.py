@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from tests.quant.memory import peak_bytes
 from tests.quant.reference import BITS, assert_close, decode, random_parts
 from torch_layered_mm.backends.cpu import reference
-from torch_layered_mm.plan.call import Call
-from torch_layered_mm.plan.checks import check
+from torch_layered_mm.call.call import Call
+from torch_layered_mm.call.checks import check
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 SHAPES = [

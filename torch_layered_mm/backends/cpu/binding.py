@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...call.call import TENSORS, Call, CheckedCall
 from ...errors import InvalidInputError
-from ...plan.call import TENSORS, Call, Signature
-from ...plan.problem import WHOLE, Problem
-from ...quant.dequantize import dequantize
+from ...plan.problem.problem import WHOLE, Problem
+from ...quant.decode import dequantize
 from ...torch_private import BelowAutograd
 from . import planner, reference, threads
 from .config import ADDRESSES, DIRECT_ROWS, NO_MEMORY, PANEL, KernelConfig, row_count
@@ -25,7 +25,7 @@ LHS_SCALE = TENSORS.index("lhs_scale")
 new_empty, _data_ptr = Tensor.new_empty, Tensor.data_ptr
 
 
-def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: AsCall, use_kernels: bool) -> Run:
+def prepare(call: Call, signature: CheckedCall, by_rows: Sequence[int], as_call: AsCall, use_kernels: bool) -> Run:
     """A function that runs calls with this one's key. `as_call` makes the call from the tensors that it is given."""
     by_pytorch = reference.prepare(call, signature, use_kernels and planner.pytorch_multiplies(call.lhs.dtype))
 
@@ -50,13 +50,13 @@ def prepare(call: Call, signature: Signature, by_rows: Sequence[int], as_call: A
     return launch
 
 
-def _with_rows(signature: Signature, rows: Sequence[int]) -> Signature:
+def _with_rows(signature: CheckedCall, rows: Sequence[int]) -> CheckedCall:
     """For an lhs with other dimensions before K."""
     product_shape, out_shape = (*rows, signature.n), (*rows, signature.out_shape[-1])
     return signature._replace(batch=tuple(rows[:-1]), m=rows[-1], product_shape=product_shape, out_shape=out_shape)
 
 
-def _stand_in(call: Call, signature: Signature, by_rows: Sequence[int]) -> tuple[Call, Signature]:
+def _stand_in(call: Call, signature: CheckedCall, by_rows: Sequence[int]) -> tuple[Call, CheckedCall]:
     """The call with two rows, whose strides hold for any number of them."""
     if not by_rows:
         return call, signature
@@ -123,7 +123,7 @@ def _constants(problem: Problem) -> bytes:
     for dim in reversed(range(rank)):
         fields.append(problem.batch[dim])
         for tensor, size in axes:
-            fields += tensor[dim].block or problem.batch[dim], tensor[dim].stride * size
+            fields += tensor[dim].covers or problem.batch[dim], tensor[dim].stride * size
     return struct.pack(f"={len(fields)}q", *fields)
 
 
@@ -144,7 +144,7 @@ def _with_lhs_ready(launch: Run, plan: planner.CpuPlan, by_rows: bool, as_call: 
     return with_values if plan.decodes_lhs else with_scales
 
 
-def _transposed(plan: planner.CpuPlan, signature: Signature, as_call: AsCall) -> Run:
+def _transposed(plan: planner.CpuPlan, signature: CheckedCall, as_call: AsCall) -> Run:
     problem = plan.problem
     launch = _Launch(plan, plan.kernel, (*problem.batch, problem.m, problem.n), None)
 

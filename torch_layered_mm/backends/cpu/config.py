@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...plan.call import TENSORS
+from ...call.call import TENSORS
 from ...quant.formats import Format
 
 DEPTH = 128  # values of K in one stage

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 
 import torch
 
-from ...plan.call import Call, Signature
-from ...plan.problem import describe, dtype_name
+from ...call.call import Call, CheckedCall
+from ...plan.problem.problem import describe
+from ...quant.dtypes import dtype_name
 from . import planner
 from .config import DEPTH, PANEL, row_count
 
 Section = tuple[str, str]
 
 
-def explain(call: Call, signature: Signature, use_kernels: bool, compile: bool) -> list[Section]:
+def explain(call: Call, signature: CheckedCall, use_kernels: bool, compile: bool) -> list[Section]:
     sections = [("problem", str(describe(call, signature))), ("strategy", str(signature.strategy))]
     try:
         if not use_kernels:

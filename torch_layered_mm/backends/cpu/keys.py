@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...plan.call import TENSORS
+from ...call.call import TENSORS
 from ...quant.scheme import Scheme
 
 _OF_RHS = frozenset(index for index, name in enumerate(TENSORS) if name.startswith("rhs"))

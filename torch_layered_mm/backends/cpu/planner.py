@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...plan.call import Call, Signature
-from ...plan.problem import MAX_EXTENT, Layout, Problem, Side, describe, dtype_name
-from ...quant.formats import E8M0, FLOAT8S, Format
+from ...call.call import Call, CheckedCall
+from ...plan.problem.problem import MAX_EXTENT, Layout, OperandLayout, Problem, describe
+from ...quant.dtypes import E8M0, FLOAT8S, HALVES, dtype_name
+from ...quant.formats import Format
 from .config import DEPTH, EpilogueConfig, KernelConfig, RowsConfig, TileConfig, ViewConfig, WeightConfig
 
 if TYPE_CHECKING:
@@ -23,10 +24,9 @@ FLOAT32_ROWS, MIN_FLOAT32_WEIGHTS = range(4, 33), 2**19
 HALF_ROWS = range(1, 9)  # memory bounds these, whatever instructions PyTorch has
 
 _ANY_ROWS = range(1, 2**63 - 1)
-_HALVES = (torch.float16, torch.bfloat16)
 _DENSE_FORMATS = {
     dtype: Format(dtype_name(dtype), 8 * dtype.itemsize, "float", torch.finfo(dtype).max, dtype)
-    for dtype in (torch.float32, *_HALVES, *FLOAT8S)
+    for dtype in (torch.float32, *HALVES, *FLOAT8S)
 }
 
 
@@ -78,10 +78,10 @@ def has_kernels() -> bool:
 
 def pytorch_multiplies(dtype: torch.dtype) -> bool:
     """Whether PyTorch has instructions for this 16-bit dtype here."""
-    return dtype in _HALVES and has_kernels() and host().multiplies(dtype)
+    return dtype in HALVES and has_kernels() and host().multiplies(dtype)
 
 
-def plan(call: Call, signature: Signature) -> CpuPlan:
+def plan(call: Call, signature: CheckedCall) -> CpuPlan:
     """Raises `NoKernelError` where there is none."""
     sizes = (math.prod(signature.batch), signature.m, signature.n, signature.k)
     if signature.sum_dtype != torch.float32:
@@ -110,13 +110,13 @@ def _transposed(problem: Problem) -> Problem:
     return Problem(problem.batch, problem.n, problem.m, problem.k, problem.rhs, problem.lhs, out, out.dtype, out.dtype)
 
 
-def _with_decoded_lhs(call: Call, signature: Signature) -> Call:
+def _with_decoded_lhs(call: Call, signature: CheckedCall) -> Call:
     shape = (*call.lhs.shape[:-2], signature.m, signature.k)[-call.lhs.dim() :]
     values = torch.empty(shape, dtype=torch.float32, device="meta")
     return call._replace(lhs=values, lhs_scale=None, lhs_zero=None, lhs_scheme=None)
 
 
-def _reads_codes(lhs: Side) -> bool:
+def _reads_codes(lhs: OperandLayout) -> bool:
     """Whether the kernel decodes this lhs itself: a number in each byte, and a scale for each span."""
     assert lhs.format is not None
     is_plain = lhs.format.bits == 8 and lhs.format.dtype is not None and lhs.data.dtype.itemsize == 1
@@ -139,7 +139,7 @@ def _choose_tile(problem: Problem, format: Format, isa: str, precision: str | No
     elif precision is not None:
         multiplicand = {"int16": torch.int16, "int8": torch.int8}.get(precision, torch.float32)
         reason = f"precision={precision}"
-    elif lhs.data.dtype in _HALVES:
+    elif lhs.data.dtype in HALVES:
         multiplicand, reason = torch.int16, "the default for 16-bit activations; precision=ieee rounds nothing"
     else:
         multiplicand, reason = torch.float32, f"{lhs.label} is rounded only with precision=int16 or int8"
@@ -187,14 +187,14 @@ def _configure(problem: Problem, tile: TileConfig) -> KernelConfig:
 def _view(name: str, layout: Layout) -> ViewConfig:
     dtype = torch.float8_e8m0fnu if name.endswith("scale") and layout.dtype in E8M0 else layout.dtype
     rows, columns = layout.axes[-2:]
-    return ViewConfig(name, dtype, (rows.block, columns.block), (rows.stride == 1, columns.stride == 1))
+    return ViewConfig(name, dtype, (rows.covers, columns.covers), (rows.stride == 1, columns.stride == 1))
 
 
 def _reader(problem: Problem, format: Format) -> tuple[bool, int]:
     """Whether the weight is read along K, and if not, the bits that each column has in a line of memory."""
     columns, depth = problem.rhs.loaded.axes[-2:]
-    if columns.block == 1 and (depth.stride == 1 or problem.k <= depth.block):
+    if columns.covers == 1 and (depth.stride == 1 or problem.k <= depth.covers):
         return True, 0
-    if columns.stride == 1 or problem.n <= columns.block:
-        return False, depth.block * format.bits
+    if columns.stride == 1 or problem.n <= columns.covers:
+        return False, depth.covers * format.bits
     raise NoKernelError("the weight is contiguous neither along N, nor along K with its values packed that way")

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...plan.call import Call, Operand, Signature
-from ...quant.dequantize import dequantize, values_shape
+from ...call.call import Call, CheckedCall, Operand
+from ...quant.decode import dequantize, values_shape
 from ...quant.windows import SLAB, Window, broadcast, spans, windows
 
 _LINE = 4096  # a slab's most values along the axis that is contiguous in memory
@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def prepare(call: Call, signature: Signature, in_own_dtype: bool) -> Callable[[Call, Signature], Tensor]:
+def prepare(call: Call, signature: CheckedCall, in_own_dtype: bool) -> Callable[[Call, CheckedCall], Tensor]:
     """`run`, or a shorter way for calls that are a plain `F.linear`: in float32, or `in_own_dtype` in theirs."""
     is_bare = not any(term is not None for term in (call.alpha, call.residual, call.activation))
     dtypes = {x.dtype for x in call.tensors if x is not None} | {signature.out_dtype}
@@ -38,13 +38,13 @@ def prepare(call: Call, signature: Signature, in_own_dtype: bool) -> Callable[[C
     return _linear if is_plain else run
 
 
-def _linear(call: Call, signature: Signature) -> Tensor:
+def _linear(call: Call, signature: CheckedCall) -> Tensor:
     if torch.is_autocast_enabled("cpu") or (signature.out_dtype == torch.float32 and _narrows_float32()):
         return run(call, signature)
     return F.linear(call.lhs, call.rhs.t(), call.bias).contiguous()
 
 
-def run(call: Call, signature: Signature) -> Tensor:
+def run(call: Call, signature: CheckedCall) -> Tensor:
     """Computes a checked call."""
     if torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):
@@ -54,7 +54,7 @@ def run(call: Call, signature: Signature) -> Tensor:
     return finish(_product(call, signature), call, signature)
 
 
-def finish(sums: Tensor, call: Call, signature: Signature) -> Tensor:
+def finish(sums: Tensor, call: Call, signature: CheckedCall) -> Tensor:
     """The output, from the product's sums, which it overwrites."""
     return _epilogue(sums.reshape(signature.product_shape), call, signature).to(signature.out_dtype).contiguous()
 
@@ -94,7 +94,7 @@ class _Reader:
         return min(self.shape[-2], SLAB // k_step) if self.copies else self.shape[-2]
 
 
-def _product(call: Call, signature: Signature) -> Tensor:
+def _product(call: Call, signature: CheckedCall) -> Tensor:
     """The sums, as (*batch, M, N)."""
     batch, m, n, k = signature.batch, signature.m, signature.n, signature.k
     if k == 0:
@@ -158,7 +158,7 @@ def _by_rows(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     return torch.stack(rows).view(*tensor.shape[:-1], -1)
 
 
-def _epilogue(total: Tensor, call: Call, signature: Signature) -> Tensor:
+def _epilogue(total: Tensor, call: Call, signature: CheckedCall) -> Tensor:
     dtype = signature.epilogue_dtype
     total = total.to(dtype)
     if call.alpha is not None:

@@ -6,8 +6,9 @@ copies a strip's rows for itself, so threads never wait for each other and a thr
 
 from typing import NamedTuple
 
+from ....integers import cdiv
 from ..config import ADDRESSES, BATCH_FIELDS, DEPTH, NO_MEMORY, WeightConfig
-from .builder import I32, I64, VOID, Builder, Value, cdiv
+from .builder import I32, I64, VOID, Builder, Value
 from .readers import LINE, StageLayout
 from .rows import record_bytes
 from .tile import INSTRUCTION_SETS

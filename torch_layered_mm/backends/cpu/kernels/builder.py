@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
+from ....integers import cdiv
+
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
@@ -226,11 +228,6 @@ class Builder:
         for value, block in incoming:
             phi.add_incoming(value.raw, block)
         return Value(self, phi)
-
-
-def cdiv(numerator: Any, denominator: Any) -> Any:
-    """Of numbers or of `Value`s."""
-    return (numerator + (denominator - 1)) // denominator
 
 
 def _suffix(value: Value) -> str:

@@ -4,8 +4,9 @@ import math
 
 import torch
 
+from ....integers import cdiv
 from ..config import ENCODE_FIELDS, ENCODE_LANES, EncodeConfig
-from .builder import F32, I8, I16, I32, Builder, Value, cdiv, vector
+from .builder import F32, I8, I16, I32, Builder, Value, vector
 from .numbers import from_float32, to_float32
 from .views import Struct, View
 

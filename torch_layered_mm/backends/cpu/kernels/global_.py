@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from ....integers import cdiv
 from ..config import DEPTH, PANEL, WeightConfig
-from .builder import F32, I32, I64, Builder, Value, cdiv, vector
+from .builder import F32, I32, I64, Builder, Value, vector
 from .readers import LINE, Reader
 from .rows import SCALE, START, SUM, header_at, record_bytes
 from .stage import decode, integers_of

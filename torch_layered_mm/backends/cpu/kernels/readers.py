@@ -10,8 +10,11 @@ Whatever the stored layout, the stage holds 32-bit words of consecutive codes al
 import math
 from collections.abc import Iterator
 
+from llvmlite import ir
+
+from ....integers import cdiv
 from ..config import DEPTH, ViewConfig, WeightConfig
-from .builder import F32, I32, I64, Value, cdiv, ir, vector
+from .builder import F32, I32, I64, Value, vector
 from .stage import interleave
 from .tile import INSTRUCTION_SETS
 from .views import Struct, View

@@ -14,10 +14,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from llvmlite import ir
 
 from ....quant.formats import Format
 from ..config import TileConfig
-from .builder import F32, I8, I16, I32, Value, ir, vector
+from .builder import F32, I8, I16, I32, Value, vector
 from .numbers import stored_type, to_float32
 from .tile import INSTRUCTION_SETS, InstructionSet, dot_of
 

@@ -1,0 +1,32 @@
+"""The plan that a call gets: the forced one, else a tuned one that is still legal, else the heuristic's."""
+
+import contextlib
+from dataclasses import replace
+
+import torch
+
+from ...call.strategy import CPU_PRECISIONS, Strategy
+from ...errors import LayeredError
+from ...plan.planner import Plan, plan
+from ...plan.problem.problem import Problem
+from ...plan.target.device import Device
+from . import tuning_table
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def choose_plan(problem: Problem, strategy: Strategy, device: Device) -> Plan:
+    tf32 = allows_tf32()
+    if strategy.precision in CPU_PRECISIONS:
+        strategy = replace(strategy, precision=None)
+    if strategy == Strategy(precision=strategy.precision) and problem.writer is None:
+        tuned = tuning_table.look_up(device, tuning_table.key(problem, strategy.precision, tf32))
+        # The table doesn't tell alignments apart, so its choice may not suit this call.
+        with contextlib.suppress(LayeredError):
+            if tuned is not None:
+                chosen = plan(problem, replace(tuned, precision=strategy.precision), device, tf32)
+                if not chosen.warnings:
+                    return replace(chosen, reason="it won in the tuning table")
+    return plan(problem, strategy, device, tf32)

@@ -1,0 +1,204 @@
+"""Every check of a call's arguments. The real and the fake operator both take their output from `check`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidConfigError, InvalidInputError
+from ..plan.select.ranking import ALGORITHMS, check_stages
+from ..quant.dtypes import FLOAT8S, FLOATS, INTEGERS, SCALES, STORES, dtype_name, wide
+from ..quant.scheme import Scheme
+from .call import ACTIVATIONS, TENSORS, Call, CheckedCall, Operand
+from .strategy import FLOAT32_PRECISIONS, Strategy
+
+MAX_RANK = 32
+
+
+def check(call: Call) -> CheckedCall:
+    """Raises a `LayeredError` that names the argument at fault, or returns the call's sizes and dtypes."""
+    _check_tensors(call)
+    strategy = Strategy.parse(call.strategy)
+    if strategy.stages and strategy.algorithm != "auto":  # wrong on any device, so the CPU path says so too
+        check_stages(ALGORITHMS[strategy.algorithm], strategy.stages)
+    lhs, rhs = call.operand("lhs"), call.operand("rhs")
+    *lhs_batch, m, k = logical_shape("lhs", lhs)
+    *rhs_batch, n, rhs_k = logical_shape("rhs", rhs)
+    if _differ(k, rhs_k):
+        raise InvalidInputError(
+            f"lhs of shape {_show(call.lhs)} has K = {k} and rhs of shape {_show(call.rhs)} has K = {rhs_k}; "
+            "expected the same K"
+        )
+    batch = _broadcast_batches(lhs_batch, rhs_batch)
+    product_shape = batch + ((m,) if call.lhs.dim() > 1 else ()) + ((n,) if call.rhs.dim() > 1 else ())
+    out_shape = _activated_shape(call.activation, product_shape, n)
+
+    sum_dtype, out_dtype = _dtypes(lhs, rhs, call.out_dtype)
+    integer_out = out_dtype in INTEGERS
+    if integer_out and call.activation not in (None, "relu"):
+        raise InvalidInputError(
+            f"activation is {call.activation!r}; expected relu or none for an output of {out_dtype}"
+        )
+    for name, shape in (("bias", product_shape), ("alpha", product_shape), ("residual", out_shape)):
+        if (term := getattr(call, name)) is not None:
+            _check_dtype(name, term, INTEGERS if integer_out else FLOATS, f" for an output of {out_dtype}")
+            _check_broadcast(name, term, shape)
+
+    if integer_out:
+        epilogue_dtype = torch.promote_types(sum_dtype, out_dtype)
+    else:
+        epilogue_dtype = sum_dtype if sum_dtype in FLOATS else torch.float32
+    has_float32 = any(side.scheme is None and side.data.dtype == torch.float32 for side in (lhs, rhs))
+    if strategy.precision in FLOAT32_PRECISIONS and not has_float32:
+        raise InvalidConfigError(
+            f"strategy: precision={strategy.precision} is for float32 operands, and lhs is {call.lhs.dtype} and rhs "
+            f"is {call.rhs.dtype}; leave it out, or use precision=ieee"
+        )
+    return CheckedCall(batch, m, n, k, product_shape, out_shape, out_dtype, sum_dtype, epilogue_dtype, strategy)
+
+
+def logical_shape(side: str, operand: Operand) -> tuple[int, ...]:
+    """Checks one operand's parts, and returns the shape of its values as (*batch, free, K)."""
+    data, scale, zero, scheme = operand
+    if not 1 <= data.dim() <= MAX_RANK:
+        raise InvalidInputError(f"{side} has {data.dim()} dimensions; expected 1 to {MAX_RANK}")
+    shape = [1, *data.shape] if data.dim() == 1 else list(data.shape)
+    if side == "rhs" and data.dim() > 1:
+        shape[-2:] = shape[-1], shape[-2]
+    if scheme is None:
+        for name, part in (("scale", scale), ("zero", zero)):
+            if part is not None:
+                raise InvalidInputError(f"{side}_{name} is given without {side}_scheme; expected both or neither")
+        _check_dtype(side, data, FLOATS + FLOAT8S + INTEGERS, " for a dense operand")
+        return tuple(shape)
+
+    own_dtype = () if scheme.format.dtype is None else (scheme.format.dtype,)
+    _check_dtype(side, data, STORES + own_dtype, f" for the codes of {scheme}")
+    num_quants = scheme.num_quants(data.dtype)
+    if scheme.mn and data.dim() == 1 and num_quants > 1:
+        raise InvalidInputError(f"{side}_scheme is {scheme}, but a 1-D {side} has no free axis; expected no -mn")
+    if len(scheme.block) > len(shape):
+        raise InvalidInputError(
+            f"{side}_scheme is {scheme}, with blocks for {len(scheme.block) - 2} batch dimensions; expected at most "
+            f"the {len(shape) - 2} of {side}"
+        )
+    shape[-2 if scheme.mn else -1] *= num_quants
+    _check_scale_and_zero(side, operand, scheme, shape)
+    return tuple(shape)
+
+
+def _check_scale_and_zero(side: str, operand: Operand, scheme: Scheme, shape: Sequence[int]) -> None:
+    data, scale, zero, _ = operand
+    if scale is None:
+        raise InvalidInputError(f"{side}_scheme is {scheme} but {side}_scale is missing; expected both or neither")
+    if scheme.format.has_zero and zero is None:
+        raise InvalidInputError(f"{side}_zero is missing; {side}_scheme {scheme} expects a zero point")
+    if zero is not None and not scheme.format.has_zero:
+        raise InvalidInputError(f"{side}_zero is given, but {side}_scheme is {scheme}; only uint values expect one")
+
+    *batch, free, groups = scheme.scale_shape(shape)
+    matrix = (groups,) if data.dim() == 1 else (groups, free) if side == "rhs" else (free, groups)
+    expected = (*batch, *matrix)
+    _check_dtype(f"{side}_scale", scale, SCALES)
+    # A scale of too few dimensions is refused even where it would broadcast: orientation is never guessed.
+    given = (1,) * len(matrix) if scale.dim() == 0 else tuple(scale.shape)
+    matrix_fits = len(given) >= len(matrix) and not any(map(_differ, given[-len(matrix) :], matrix))
+    if not matrix_fits or not _broadcasts(given, expected):
+        raise InvalidInputError(
+            f"{side}_scale has shape {_show(scale)}; expected {expected} for {scheme} on {side} of shape {_show(data)}"
+        )
+    if zero is not None:
+        _check_dtype(f"{side}_zero", zero, FLOATS + INTEGERS)
+        if 0 < zero.dim() < len(matrix) or not _broadcasts(zero.shape, expected):
+            raise InvalidInputError(
+                f"{side}_zero has shape {_show(zero)}; expected {expected}, where any dimension may be 1, or 0-D"
+            )
+
+
+def _check_tensors(call: Call) -> None:
+    for name, tensor in zip(TENSORS, call.tensors, strict=True):
+        if tensor is None and name not in ("lhs", "rhs"):
+            continue
+        if not isinstance(tensor, Tensor):
+            raise InvalidInputError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+        if tensor.layout != torch.strided:
+            raise InvalidInputError(f"{name} has layout {tensor.layout}; expected torch.strided")
+        if tensor.device != call.lhs.device:
+            raise InvalidInputError(f"{name} is on device {tensor.device}; expected {call.lhs.device}, where lhs is")
+
+
+def _dtypes(lhs: Operand, rhs: Operand, out_dtype: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes of the sum and of the output."""
+    dense = [side.data.dtype for side in (lhs, rhs) if side.scheme is None]
+    if len(dense) == 2 and dense[0] != dense[1] and not all(dtype in FLOAT8S for dtype in dense):
+        raise InvalidInputError(f"lhs has dtype {dense[0]} and rhs has dtype {dense[1]}; expected the same dtype")
+    allowed: tuple[torch.dtype, ...] = FLOATS
+    if len(dense) == 2 and dense[0] in INTEGERS:
+        sum_dtype = default = torch.int64 if dense[0] == torch.int64 else torch.int32
+        allowed += (torch.int32, torch.int64)
+    else:
+        default = dense[0] if dense and dense[0] in FLOATS else torch.bfloat16
+        sum_dtype = wide(default)
+    if out_dtype is not None and out_dtype not in allowed:
+        raise InvalidInputError(f"out_dtype is {out_dtype}; expected one of {_names(allowed)} for these operands")
+    return sum_dtype, out_dtype or default
+
+
+def _activated_shape(activation: str | None, shape: tuple[int, ...], n: int) -> tuple[int, ...]:
+    if activation is not None and activation not in ACTIVATIONS:
+        raise InvalidInputError(f"activation is {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+    if activation != "swiglu":
+        return shape
+    if _differ(n % 2, 0):
+        raise InvalidInputError(f"activation is 'swiglu' and rhs has N = {n}; expected an even N")
+    return (*shape[:-1], n // 2)
+
+
+def _broadcast_batches(lhs: Sequence[int], rhs: Sequence[int]) -> tuple[int, ...]:
+    rank = max(len(lhs), len(rhs))
+    batch = []
+    for left, right in zip(*([1] * (rank - len(side)) + list(side) for side in (lhs, rhs)), strict=True):
+        if not _known(left == 1) and not _known(right == 1) and _differ(left, right):
+            raise InvalidInputError(
+                f"lhs has batch dimensions {tuple(lhs)} and rhs has {tuple(rhs)}; expected them to broadcast"
+            )
+        batch.append(right if _known(left == 1) else left)
+    return tuple(batch)
+
+
+def _check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if not _broadcasts(tensor.shape, shape):
+        raise InvalidInputError(f"{name} has shape {_show(tensor)}; expected one that broadcasts to {shape}")
+
+
+def _broadcasts(given: Sequence[int], shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(given), reversed(shape), strict=False)
+    return len(given) <= len(shape) and all(_known(size == 1) or not _differ(size, full) for size, full in pairs)
+
+
+def _check_dtype(name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...], context: str = "") -> None:
+    if tensor.dtype not in allowed:
+        raise InvalidInputError(f"{name} has dtype {tensor.dtype}; expected one of {_names(allowed)}{context}")
+
+
+def _known(condition: Any) -> bool:
+    """False for a condition on data-dependent sizes, which can't be decided while tracing."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, and only tracing needs it
+
+    return guard_or_false(condition)
+
+
+def _differ(left: int, right: int) -> bool:
+    """Where tracing can't tell, the real call checks again."""
+    return _known(left != right)
+
+
+def _show(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(tensor.shape)
+
+
+def _names(dtypes: Iterable[torch.dtype]) -> str:
+    return ", ".join(map(dtype_name, dtypes))

@@ -1,0 +1,123 @@
+"""What the producers' conversions share. Each goes from a layer's tensors to a `QuantizedTensor` of (N, K).
+
+Codes and block scales keep their exact values. They are only rearranged, once, into the layout that the kernels like.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidInputError
+from ..integers import block_count
+from ..quant.dtypes import E8M0, FLOAT8S, FLOATS
+from ..quant.packing import as_bytes, pack, unpack
+from ..quant.scheme import Scheme
+from ..tensor.subclass import QuantizedTensor, parts_of, wrap
+
+WORDS = (torch.int32,)
+INDICES = (torch.int32, torch.int64)
+
+
+def from_scaled(
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero_point: Tensor | None = None,
+    weight_g_idx: Tensor | None = None,
+    *,
+    block: tuple[int, int],
+    floating: bool,
+    dtype: torch.dtype,
+) -> QuantizedTensor:
+    """One int8 or fp8 code a byte: compressed-tensors' int- and float-quantized, and block FP8."""
+    shape = expect("weight", weight, FLOAT8S if floating else (torch.int8,), (None, None))
+    scale = block_part("weight_scale", weight_scale, FLOATS + E8M0, shape, block)
+    codes, order = weight.view(torch.uint8), order_of("weight_g_idx", weight_g_idx, shape[1], block[1])
+    if floating:
+        value = "e4m3" if weight.dtype == torch.float8_e4m3fn else "e5m2"
+        return build(codes if order is None else codes[:, order], scale, Scheme(value, block), dtype, order=order)
+    if weight_zero_point is None:
+        return from_fields(codes, 8, scale, None, block, order, dtype)
+    zero = block_part("weight_zero_point", weight_zero_point, (torch.int8,), shape, block).view(torch.uint8)
+    return from_fields(codes + 128, 8, scale, zero + 128, block, order, dtype)
+
+
+def from_nvfp4(
+    codes: Tensor, scale: Tensor, global_scale: Tensor, *, divides: bool, dtype: torch.dtype
+) -> QuantizedTensor:
+    """ModelOpt's global scale multiplies, and that of compressed-tensors `divides`."""
+    n, pairs = expect("the packed weight", codes, (torch.uint8,), (None, None))
+    expect("weight_scale", scale, (torch.float8_e4m3fn,), (n, block_count(2 * pairs, 16)))
+    name = "weight_global_scale" if divides else "weight_scale_2"
+    factor = block_part(name, global_scale, FLOATS, (1, 1), (0, 0)).float()
+    return build(codes, scale, "nvfp4", dtype, global_scale=factor.reciprocal() if divides else factor)
+
+
+def build(codes: Tensor, scale: Tensor, scheme: Scheme | str, dtype: torch.dtype, **parts: Any) -> QuantizedTensor:
+    weight = QuantizedTensor.from_parts(codes, scale, scheme, dtype=dtype, **parts)
+    return wrap(parts_of(weight).in_fast_layout(), dtype)
+
+
+def from_fields(
+    codes: Tensor,
+    bits: int,
+    scale: Tensor,
+    zero: Tensor | None,
+    block: tuple[int, int],
+    order: Tensor | None,
+    dtype: torch.dtype,
+) -> QuantizedTensor:
+    """Packs integers, one a byte, into the narrowest format that holds them and fills whole bytes."""
+    width = next(width for width in (2, 4, 8) if width >= bits and codes.shape[1] * width % 8 == 0)
+    scheme = Scheme(f"int{width}" if zero is None else f"uint{width}", block)
+    packed = pack(codes if order is None else codes.index_select(1, order), width)
+    return build(packed, scale, scheme, dtype, zero=zero, order=order)
+
+
+def bit_fields(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` fields of each row, read as one stream of bits, in which a field may straddle two words."""
+    if 8 % bits == 0:
+        return unpack(words, bits)[:, :count]
+    stream = as_bytes(words)
+    stream = torch.nn.functional.pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))  # 8 fields each
+    fields = []
+    for first, shift in (divmod(index * bits, 8) for index in range(8)):
+        field = stream[..., first] >> shift
+        fields.append(field | stream[..., first + 1] << 8 - shift if shift + bits > 8 else field)
+    return torch.stack(fields, -1).flatten(1)[:, :count] & (1 << bits) - 1
+
+
+def order_of(name: str, g_idx: Tensor | None, k: int, group_size: int) -> Tensor | None:
+    """The order of K that makes each group contiguous, or None if they are."""
+    if g_idx is None:
+        return None
+    expect(name, g_idx, INDICES, (k,))
+    plain = torch.arange(k, dtype=g_idx.dtype, device=g_idx.device) // (group_size or k)
+    groups, order = g_idx.sort(stable=True)
+    if not torch.equal(groups, plain):
+        raise InvalidInputError(f"{name} does not put {group_size or k} positions in each group; expected even groups")
+    return None if torch.equal(g_idx, plain) else order.int()
+
+
+def block_part(
+    name: str, part: Tensor, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...], block: tuple[int, int]
+) -> Tensor:
+    """A scale or a zero as (rows, groups). Producers leave out dimensions of 1."""
+    rows, groups = map(block_count, shape, block)
+    if groups == 1 and part.dim() < 2:
+        part = part.reshape(-1, 1)
+    expect(name, part, dtypes, (rows, groups))
+    return part
+
+
+def expect(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...]) -> tuple[int, ...]:
+    """Checks a tensor and returns its shape. None stands for any size but 0."""
+    if isinstance(tensor, Tensor) and tensor.dtype in dtypes and tensor.dim() == len(shape):
+        pairs = zip(tensor.shape, shape, strict=True)
+        if all(size > 0 if wanted is None else size == wanted for size, wanted in pairs):
+            return tuple(tensor.shape)
+    given = f"{tensor.dtype} of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor).__name__
+    raise InvalidInputError(
+        f"{name} is {'missing' if tensor is None else given}; expected {' or '.join(map(str, dtypes))} of shape "
+        f"{str(shape).replace('None', 'any')}"
+    )

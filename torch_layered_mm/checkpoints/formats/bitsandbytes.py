@@ -1,0 +1,83 @@
+"""NF4 from bitsandbytes."""
+
+import json
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import InvalidInputError
+from ...integers import block_count
+from ...quant.dtypes import FLOATS
+from ...quant.formats import FORMATS
+from ...quant.scheme import Scheme
+from ...tensor.subclass import QuantizedTensor
+from ..conversions import build, expect
+from ..producer import LayerFormat, Producer
+from ..settings import Settings
+
+_STATE = ("weight.absmax", "weight.quant_map", "weight.quant_state.bitsandbytes__nf4")
+
+
+def from_bitsandbytes(
+    weight: Tensor,
+    absmax: Tensor,
+    quant_map: Tensor,
+    quant_state: Tensor,
+    nested_absmax: Tensor | None = None,
+    nested_quant_map: Tensor | None = None,
+    *,
+    dtype: torch.dtype,
+) -> QuantizedTensor:
+    """NF4. `quant_state` holds JSON as bytes. Doubly quantized scales are decoded to float32."""
+    state = _bitsandbytes_state(quant_state)
+    (n, k), size = state["shape"], state["blocksize"]
+    expect("quant_map", quant_map, FLOATS, (16,))
+    if not torch.equal(quant_map, quant_map.new_tensor(FORMATS["nf4"].table)):
+        raise InvalidInputError(f"quant_map is {quant_map.tolist()}; expected the values of NF4")
+    packed = weight.reshape(-1).view(torch.uint8)  # its dtype is only a container
+    if k % 2 or len(packed) != n * k // 2:
+        raise InvalidInputError(
+            f"weight has {len(packed)} bytes for shape ({n}, {k}); expected N * K / 2 and an even K"
+        )
+    blocks = block_count(n * k, size)
+    expect("absmax", absmax, (torch.uint8,) if "nested_blocksize" in state else FLOATS, (blocks,))
+    if "nested_blocksize" in state:
+        expect("nested_absmax", nested_absmax, FLOATS, (block_count(blocks, state["nested_blocksize"]),))
+        expect("nested_quant_map", nested_quant_map, FLOATS, (256,))
+        assert nested_absmax is not None and nested_quant_map is not None
+        outer = nested_absmax[torch.arange(blocks, device=absmax.device) // state["nested_blocksize"]]
+        absmax = nested_quant_map[absmax.int()] * outer + state["nested_offset"]
+    group = math.gcd(k, size)  # the blocks run on across the ends of rows
+    scale = absmax[torch.arange(0, n * k, group, device=absmax.device) // size].view(n, k // group)
+    return build((packed << 4 | packed >> 4).view(n, k // 2), scale, Scheme("nf4", (1, group)), dtype)
+
+
+def _bitsandbytes_state(quant_state: Tensor) -> dict[str, Any]:
+    expect("quant_state", quant_state, (torch.uint8,), (None,))
+    text = bytes(quant_state[:4096].tolist())
+    try:
+        state = json.loads(text)
+        n, k = state["shape"]
+        sizes = [n, k, state["blocksize"], state.get("nested_blocksize", 1)]
+        valid = state["quant_type"] == "nf4" and all(type(size) is int and 0 < size < 2**31 for size in sizes)
+        valid = valid and ("nested_blocksize" not in state or type(state["nested_offset"]) in (int, float))
+    except (ValueError, TypeError, KeyError, RecursionError):
+        valid = False
+    if not valid:
+        raise InvalidInputError(f"quant_state is {text[:200]!r}; expected JSON with nf4, a 2-D shape and a blocksize")
+    return state
+
+
+def _from_config(settings: Settings) -> LayerFormat:
+    settings.refuse("load_in_8bit", "LLM.int8() weights")
+    settings.choice("bnb_4bit_quant_type", "nf4")
+    tensors = ("weight", *_STATE)
+    nested = ("weight.nested_absmax", "weight.nested_quant_map")
+    if settings.choice("bnb_4bit_use_double_quant", True, False, default=False):
+        return LayerFormat(from_bitsandbytes, tensors + nested)
+    return LayerFormat(from_bitsandbytes, tensors, nested)
+
+
+PRODUCER = Producer("bitsandbytes", _from_config, _STATE, unnamed_by="load_in_4bit")

@@ -1,0 +1,70 @@
+"""This package's own safetensors format: plain tensors, and a table of the layers in each file's metadata."""
+
+import json
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...errors import InvalidInputError
+from ...quant.parts import PART_NAMES
+from ...tensor.subclass import QuantizedTensor, parts_of
+from ..conversions import build
+from ..files import TensorSource
+from ..producer import LayerFormat, Method
+from ..settings import Settings
+
+METHOD = "layered_mm"
+FORMAT_VERSION = 1
+PRODUCER = None  # the table says how it is quantized, and not the config
+
+_SUFFIXES = {"codes": "weight", **{part: f"weight_{part}" for part in PART_NAMES[1:]}}
+
+
+class Table(NamedTuple):
+    method: Method
+    layers: dict[str, dict[str, Any]]  # each `Linear`'s entry, with its options
+    fused: list[str]
+
+
+def write(weight: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A weight's tensors by their suffixes, and its entry in the table."""
+    parts = parts_of(weight).tensors()
+    tensors = {_SUFFIXES[name]: part.detach() for name, part in parts.items()}
+    # With a leading 1 the codes fit no dense layer, so a reader that doesn't know the format fails at once.
+    tensors["weight"] = tensors["weight"][None]
+    return tensors, {"scheme": str(weight.scheme), "dim": weight.k_dim, "parts": list(parts)}
+
+
+def write_table(layers: dict[str, dict[str, Any]], fused: list[str]) -> dict[str, str]:
+    return {METHOD: json.dumps({"format_version": FORMAT_VERSION, "layers": layers, "fused": fused})}
+
+
+def read_table(files: TensorSource) -> Table:
+    where = f"{files.where()}: metadata {METHOD}"
+    try:
+        # A dense model that shares its config object with a quantized one is saved without a table.
+        table = Settings(json.loads(files.metadata.get(METHOD, '{"format_version": 1}')), where)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{where} can't be read ({error}); expected a JSON object") from None
+    table.choice("format_version", FORMAT_VERSION)
+    layers = table.child("layers", {})
+
+    def format_of(name: str) -> LayerFormat:
+        layer = layers.child(name)
+        scheme, dim = layer.get("scheme", lambda text: isinstance(text, str), "a scheme"), layer.choice("dim", -1, -2)
+        parts = layer.get("parts", _is_part_list, f"a list of {', '.join(PART_NAMES)}")
+
+        def convert(*tensors: Tensor, dtype: torch.dtype) -> QuantizedTensor:
+            named: dict[str, Any] = dict(zip(parts, tensors, strict=True))
+            return build(named.pop("codes").squeeze(0), named.pop("scale"), scheme, dtype, dim=dim, **named)
+
+        return LayerFormat(convert, tuple(_SUFFIXES[part] for part in parts))
+
+    return Table(Method(format_of), {name: layers.child(name).values for name in layers.values}, table.names("fused"))
+
+
+def _is_part_list(parts: Any) -> bool:
+    return (
+        isinstance(parts, list) and parts[:2] == ["codes", "scale"] and parts == [p for p in PART_NAMES if p in parts]
+    )

@@ -1,0 +1,32 @@
+"""What a producer of checkpoints gives the loader."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from ..tensor.subclass import QuantizedTensor
+from .settings import Settings
+
+
+class LayerFormat(NamedTuple):
+    """`convert` takes the tensors in order, with None for an optional one that is absent, and then `dtype=`."""
+
+    convert: Callable[..., QuantizedTensor]
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+class Method(NamedTuple):
+    """How one checkpoint is quantized."""
+
+    format_of: Callable[[str], LayerFormat]  # by layer name
+    ignored: Collection[str] = ()  # the layers that the config says are dense
+
+
+class Producer(NamedTuple):
+    name: str  # its `quant_method`
+    from_config: Callable[[Settings], LayerFormat | Callable[[str], LayerFormat]]  # for all layers, or by name
+    marks: tuple[str, ...]  # the suffixes of tensors that only a quantized layer has
+    suffixes: tuple[str, ...] = ()  # of its layers' other tensors, besides those that start with "weight"
+    unnamed_by: str | None = None  # a key that identifies its configs from before `quant_method`
+    side_file: str | None = None  # held its config before `quantization_config` did
+    side_key: str | None = None  # where in that file, if not at the top

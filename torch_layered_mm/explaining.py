@@ -1,0 +1,172 @@
+"""`explain`: the plan of a call and its reasons, for the GPU at hand or for one that is not there."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backends import cpu, current_backend
+from .backends.gpu import devices
+from .backends.gpu.planning import choose_plan
+from .call.checks import check
+from .call.strategy import Strategy
+from .op.front import typed_call
+from .plan.lower.config import MatmulConfig, OperandConfig
+from .plan.planner import Plan
+from .plan.problem.lines import LineSizes, line, line_sizes, problem_line, view_line_sizes
+from .plan.problem.problem import ALIGNMENT, Problem, describe
+from .plan.target.device import Device, named_device
+from .quant.dtypes import dtype_name
+from .tensor import unwrap
+
+DEFAULT_GPU = "h100"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Print it to read it. `strategy` is complete: passed back, it gives the same kernel."""
+
+    strategy: str
+    line_sizes: LineSizes
+    view_line_sizes: LineSizes
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def explain(*tensors: Any, gpu: str | None = None, compile: bool = False, **options: Any) -> Explanation:
+    """Plans a call without running it. It takes the arguments of `mm`; meta tensors count as aligned.
+
+    `gpu` names the card to plan for, or is "cpu" for this processor. By default it is the card at hand, else an H100,
+    and for CPU tensors a first line says what runs them here.
+    `compile=True` adds each GPU kernel's registers, spills and shared memory, and needs no GPU either. For the CPU it
+    compiles the kernel, and adds the time that this took.
+    """
+    call = unwrap(typed_call(*tensors, **options))
+    signature, backend = check(call), current_backend()
+    if (gpu.lower() if isinstance(gpu, str) else gpu) == "cpu" or (gpu is None and backend == "reference"):
+        sections = cpu.explain(call, signature, use_kernels=backend != "reference", compile=compile)
+        return _explanation(sections, signature.strategy, describe(call, signature))
+    device = named_device(gpu) if gpu is not None else _device_at_hand(call.lhs)
+    plan = choose_plan(describe(call, signature), signature.strategy, device)
+    here = []
+    if gpu is None and backend == "auto" and call.lhs.is_cpu:
+        runs = dict(cpu.explain(call, signature, use_kernels=True, compile=False))["runs on"]
+        here = [("on this CPU", f'{runs}; gpu="cpu" says more. What follows is for a GPU')]
+    return explanation(plan, compile, here)
+
+
+def explanation(plan: Plan, compile: bool = False, first: Sequence[tuple[str, str]] = ()) -> Explanation:
+    sections = [*first, *_overview(plan), *_layers(plan), *_launches(plan, compile), *_notes(plan)]
+    sections += [(f"not {name}", reason) for name, reason in plan.lost.items()]
+    return _explanation(sections, plan.strategy, plan.problem)
+
+
+def _explanation(sections: Sequence[tuple[str, str]], strategy: Strategy, problem: Problem) -> Explanation:
+    width = max(len(title) for title, _ in sections)
+    text = "\n".join(f"{title:{width}}  {body}" for title, body in sections)
+    return Explanation(str(strategy), line_sizes(problem), view_line_sizes(problem), text)
+
+
+def _device_at_hand(lhs: Tensor) -> Device:
+    if lhs.is_cuda or (lhs.is_cpu and current_backend() != "auto"):
+        return devices.launcher_for(lhs.device).device
+    if torch.cuda.is_available() and current_backend() != "interpreter":
+        return devices.launcher_for(torch.device("cuda", torch.cuda.current_device())).device
+    return named_device(DEFAULT_GPU)
+
+
+def _overview(plan: Plan) -> Iterator[tuple[str, str]]:
+    problem, device = plan.problem, plan.selection.device
+    yield "problem", str(problem)
+    yield (
+        "device",
+        f"{device.name}: {device.multiprocessors} multiprocessors, {device.shared_bytes} bytes of shared memory",
+    )
+    yield "strategy", str(plan.strategy)
+    yield "reason", plan.reason
+    for title, sizes in (("line sizes", line_sizes(problem)), ("view line sizes", view_line_sizes(problem))):
+        yield title, ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
+
+
+def _layers(plan: Plan) -> Iterator[tuple[str, str]]:
+    selection = plan.selection
+    for config in (launch.config for launch in plan.launches if isinstance(launch.config, MatmulConfig)):
+        block, tile = config.block, config.block.tile
+        order = selection.order + (f" in strips of {selection.swizzle}" if selection.swizzle > 1 else "")
+        yield (
+            "batch",
+            (
+                f"blocks of {selection.block[0]} x {selection.block[1]}, K in {selection.split_k} slice(s), "
+                f"order {order}, cube count {selection.cube_count}, runs of {selection.partition}"
+            ),
+        )
+        yield (
+            "global",
+            (
+                f"K steps of {tile.depth} in {block.stages} stage(s), read by {block.left.reader.kind}, "
+                f"{dtype_name(block.offsets)} offsets" + ", fetched a step ahead into registers" * block.prefetch
+            ),
+        )
+        for operand, stage in zip(selection.operands, (block.left, block.right), strict=True):
+            yield f"stage, {operand.name}", _stage(stage)
+        yield (
+            "tile",
+            (
+                f"{tile.kind}, {tile.rows} x {tile.cols} x {tile.depth}, {selection.operands[0].name} on the left, "
+                f"summed in {dtype_name(tile.product)}" + ", as TF32" * (tile.precision == "tf32")
+            ),
+        )
+
+
+def _stage(operand: OperandConfig) -> str:
+    stage, steps = operand.stage, []
+    if stage.decode:
+        steps.append(
+            f"{stage.decode.bits}-bit codes unpacked in {'inline PTX' if stage.decode.ptx else 'plain Triton'}"
+        )
+    if operand.reader.zero:
+        steps.append("zero point subtracted")
+    if stage.scaling:
+        steps.append(
+            {"operand": "values", "product": "each step's product", "total": "the sum"}[stage.scaling] + " scaled"
+        )
+    return ", ".join([*steps, f"multiplied as {dtype_name(stage.register)}"])
+
+
+def _launches(plan: Plan, compile: bool) -> Iterator[tuple[str, str]]:
+    device = plan.selection.device
+    for launch in plan.launches:
+        text = f"{launch.config.name}: grid {' x '.join(map(str, launch.grid))}, {launch.warps} warps"
+        if compile:
+            used = devices.compiled_resources(launch, device)
+            text += f"; {used.registers} registers, {used.spill_bytes} bytes of spills, "
+            text += f"{used.shared_bytes} of shared memory"
+        yield "launch", text
+    if not plan.launches:
+        yield "launch", "none: the output is empty"
+    for name, (count, dtype) in plan.buffers.items():
+        what = "split-K partial sums" if name == "partials" else f"a transient dense copy of {name[:3]}, unpacked first"
+        yield "extra memory", f"{count * dtype.itemsize} bytes for {what}"
+
+
+def _notes(plan: Plan) -> Iterator[tuple[str, str]]:
+    problem = plan.problem
+    for warning in plan.warnings:
+        yield "warning", warning
+    for name, free in (("lhs", "M"), ("rhs", "N")):
+        side, shape = problem.side(name), problem.shape(name)
+        if side.virtual or min(shape[-2:]) <= side.num_quants:
+            continue
+        axis, size = problem_line(problem, name)
+        if side.format and axis != side.packed_axis:
+            yield "slower", f"the codes of {name} are not contiguous along {'K' if side.packed_axis == -1 else free}"
+        elif size * side.data.dtype.itemsize < ALIGNMENT:
+            yield "slower", f"the address, strides or extent of {name} allow no {ALIGNMENT}-byte loads"
+        if side.scale and math.prod(axis.covers for axis in side.scale.axes[-2:]) == side.group > 1:
+            if line(side.scale, shape).axis != -2:
+                yield "slower", f"the scales of {name} are not contiguous along {free}"

@@ -1,0 +1,158 @@
+"""The transformers quantizer and its config."""
+
+import json
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..call.strategy import Strategy
+from ..checkpoints.files import TensorFiles
+from ..checkpoints.formats import layered_mm
+from ..checkpoints.layers import QuantizedLayers
+from ..errors import InvalidInputError
+from ..nn.convert import convert_model
+from ..nn.foreign import is_conv1d
+from ..nn.linear import as_parameter, checked_options
+from ..nn.weights import Overrides, checked_overrides, select
+from ..quant.scheme import Scheme
+from ..tensor.quantization import quantize_weight
+from .placement import Placement
+from .saving import flatten
+
+
+@register_quantization_config(layered_mm.METHOD)
+class LayeredConfig(QuantizationConfigMixin):
+    """For `from_pretrained(..., quantization_config=...)`.
+
+    Args:
+        scheme, overrides, activation_scheme, strategy, search: as in `quantize_model`.
+        quant_method, format_version: what a saved config holds. Leave them out.
+    """
+
+    _source: tuple[QuantizedLayers, layered_mm.Table | None] | None = None
+    strategy: str | None = None
+
+    def __init__(
+        self,
+        scheme: Scheme | str | None = None,
+        *,
+        overrides: Overrides | None = None,
+        activation_scheme: Scheme | str | None = None,
+        strategy: Strategy | str | None = None,
+        search: bool = False,
+        quant_method: str = layered_mm.METHOD,
+        format_version: int = layered_mm.FORMAT_VERSION,
+    ) -> None:
+        if (quant_method, format_version) != (layered_mm.METHOD, layered_mm.FORMAT_VERSION):
+            raise InvalidInputError(
+                f"quantization_config is {quant_method} with format_version {format_version!r}; expected "
+                f"{layered_mm.METHOD} with {layered_mm.FORMAT_VERSION}"
+            )
+        self.quant_method, self.format_version = quant_method, format_version  # type: ignore[assignment]
+        self.scheme = None if scheme is None else str(Scheme.parse(scheme))
+        self.overrides = {key: value and str(value) for key, value in checked_overrides(overrides).items()}
+        options = checked_options(0, activation_scheme=activation_scheme, strategy=strategy)
+        self.activation_scheme = options["activation_scheme"]
+        if strategy is not None:  # else the saved config stays one that 0.1.0 opens
+            self.strategy = options["strategy"]
+        self.search = bool(search)
+
+    @classmethod
+    def for_source(cls, layers: QuantizedLayers, table: layered_mm.Table | None) -> "LayeredConfig":
+        """How `load_pretrained` hands the quantizer a checkpoint that it has opened."""
+        config = cls()
+        config._source = layers, table
+        return config
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(json.dumps({key: value for key, value in vars(self).items() if key != "_source"}))
+
+    def __deepcopy__(self, memo: Any) -> "LayeredConfig":
+        return LayeredConfig(**self.to_dict())
+
+
+@register_quantizer(layered_mm.METHOD)
+class LayeredQuantizer(HfQuantizer):
+    """Quantizes each dense weight as it is read, or loads a quantized checkpoint."""
+
+    quantization_config: LayeredConfig
+    is_trainable = is_compileable = True  # type: ignore[assignment]
+
+    def __init__(self, quantization_config: LayeredConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self.schemes: dict[str, Scheme] = {}  # of the weights to quantize as they arrive
+        self._placement: Placement | None = None
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if isinstance(device_map, dict) and "disk" in device_map.values():
+            raise InvalidInputError("device_map offloads to disk; expected devices that hold the quantized model")
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        config = self.quantization_config
+        source, config._source = config._source, None
+        if self.pre_quantized:
+            files = TensorFiles(kwargs["checkpoint_files"])
+            table = layered_mm.read_table(files)
+            source = QuantizedLayers(files, table.method), table
+        if source is not None:
+            self._placement = Placement(model, *source)
+            return
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}  # they wait until they are tied
+        for weight in select(model, config.scheme, config.overrides):
+            if weight.scheme is not None and tied.isdisjoint(weight.names) and len(weight.names) == 1:
+                self.schemes[weight.names[0]] = weight.scheme
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        placement, self._placement, self.schemes = self._placement, None, {}
+        if placement is not None:
+            placement.finish()
+            return
+        config = self.quantization_config
+        names = ("overrides", "activation_scheme", "strategy", "search")
+        convert_model(model, config.scheme, progress=False, **{name: getattr(config, name) for name in names})
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self.schemes
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """For `device_map="auto"`."""
+        if param_name not in self.schemes or not param.numel():
+            return param.element_size()
+        return self.quantized(model, param_name, param.to("meta")).nbytes / param.numel()
+
+    def quantized(self, model: Any, name: str, weight: Tensor) -> Tensor:
+        dim = -2 if is_conv1d(model.get_submodule(name.removesuffix(".weight"))) else -1
+        return quantize_weight(name, weight, self.schemes[name], dim=dim, search=self.quantization_config.search)
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        return flatten(model)
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+
+class _Quantize(ConversionOps):
+    def __init__(self, quantizer: LayeredQuantizer) -> None:
+        self._quantizer = quantizer
+
+    def convert(self, input_dict: dict[str, Any], model: Any = None, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        converted = dict(input_dict)
+        for name in input_dict.keys() & self._quantizer.schemes.keys():
+            dense = input_dict[name][0] if isinstance(input_dict[name], list) else input_dict[name]
+            if dense.shape != (shape := model.get_parameter(name).shape):  # transformers leaves this check to us
+                raise InvalidInputError(f"tensor {name} has shape {tuple(dense.shape)}; expected {tuple(shape)}")
+            converted[name] = as_parameter(self._quantizer.quantized(model, name, dense), False)
+        return converted
+
+
+def attach_quantizer(model: Any) -> None:
+    """Lets `save_pretrained` store a model that `quantize_model` or `fuse_swiglu` has changed."""
+    if getattr(model, "hf_quantizer", None) is None:
+        model.config.quantization_config = LayeredConfig()
+        model.hf_quantizer = LayeredQuantizer(model.config.quantization_config)

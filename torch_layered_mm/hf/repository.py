@@ -1,0 +1,67 @@
+"""A checkpoint's files, which transformers finds in a folder or on the Hub."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from ..checkpoints.files import TensorFiles, read_json
+from ..checkpoints.settings import Settings
+from ..errors import InvalidInputError
+
+OPTIONS = ("subfolder", "variant", "revision", "token", "cache_dir", "local_files_only")
+
+
+class Repository:
+    def __init__(self, name: str | os.PathLike[str], variant: str | None = None, **options: Any) -> None:
+        if not isinstance(name, str | os.PathLike):
+            raise InvalidInputError(f"name_or_folder is a {type(name).__name__}; expected a string or a path")
+        self.name, self._variant, self._options = os.path.expanduser(name), variant, options
+
+    def find(self, file: str, required: bool = False) -> Path | None:
+        try:
+            found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=required, **self._options)
+        except (OSError, ValueError) as error:
+            raise InvalidInputError(
+                f"{self.name} is not a folder, and the Hub did not give its {file}: {error}"
+            ) from error
+        return None if found is None else Path(found)
+
+    def settings(self, file: str, required: bool = False) -> Settings | None:
+        """Read here, since transformers refuses a byte-order mark."""
+        path = self.find(file, required)
+        return None if path is None else Settings(read_json(path), f"{path}: config")
+
+    def tensors(self) -> TensorFiles:
+        single, sharded = map(self._with_variant, (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
+        if path := self.find(single):
+            return TensorFiles([path])
+        if index := self.find(sharded):
+            return self._shards(index)
+        # AutoGPTQ names its one file after its settings.
+        paths = [*Path(self.name, self._options.get("subfolder") or "").glob("*.safetensors")]
+        if len(paths) != 1 or self._variant:
+            raise InvalidInputError(f"{self.name} has neither {single} nor {sharded}; expected weights in safetensors")
+        return TensorFiles(paths)
+
+    def _with_variant(self, file: str) -> str:
+        stem, extension = os.path.splitext(file)
+        return f"{stem}.{self._variant}{extension}" if self._variant else file
+
+    def _shards(self, index: Path) -> TensorFiles:
+        places = read_json(index).get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+            raise InvalidInputError(f"{index}: expected a weight_map from tensor names to file names")
+        paths: dict[str, Path] = {}
+        for name, file in places.items():
+            if os.path.isabs(file) or ".." in Path(file).parts:
+                raise InvalidInputError(f"{index} puts {name} in {file}; expected a file inside the checkpoint")
+            if (path := paths.get(file) or self.find(file)) is None:
+                raise InvalidInputError(f"{index} puts {name} in {file}, but that shard is missing")
+            paths[file] = path
+        tensors = TensorFiles(paths.values())
+        for name, file in places.items():
+            if name not in tensors.entries:
+                raise InvalidInputError(f"{paths[file]}: tensor {name} is missing; {index.name} expects it there")
+        return tensors

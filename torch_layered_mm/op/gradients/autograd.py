@@ -1,0 +1,94 @@
+"""The operator's Autograd kernel.
+
+`torch.library.register_autograd` costs four times as much a call, and turns forward-mode tangents into zeros.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from ... import backends, torch_private
+from ...call.call import TENSORS, Call
+from ...torch_private import (
+    AFTER_AUTOGRAD,
+    BelowAutograd,
+    DispatchKey,
+    DispatchKeySet,
+    any_requires_grad,
+    in_dual_level,
+)
+from ..library import MM, library
+from . import derivatives
+
+# What is left below autograd when no mode, subclass or transform takes part.
+_PLAIN = {DispatchKeySet(key).raw_repr() for key in (DispatchKey.CPU, DispatchKey.CUDA)}
+
+
+def _autograd(keys: Any, *tensors: Any, **options: Any) -> Tensor:
+    if not (torch.is_grad_enabled() and any_requires_grad(*tensors)) and not in_dual_level():
+        return _below_autograd(keys, tensors, options)
+    if not torch_private.in_transform():
+        return _apply(functools.partial(_below_autograd, keys), options, *tensors)
+
+    # `apply` turns both modes off, but an outer `torch.func` transform has yet to see this call.
+    backward_mode, forward_mode = torch.is_grad_enabled(), torch_private.is_forward_grad_enabled()
+
+    def run(*args: Any) -> Tensor:
+        with torch.set_grad_enabled(backward_mode), torch_private.set_forward_grad_enabled(forward_mode):
+            return _below_autograd(keys, *args)
+
+    with torch_private.allow_single_level():
+        return _apply(run, options, *tensors)
+
+
+def _below_autograd(keys: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    keys = keys & AFTER_AUTOGRAD
+    if keys.raw_repr() in _PLAIN:
+        return backends.execute(*tensors, **options)  # saves a second trip through the dispatcher
+    with BelowAutograd():
+        return MM.redispatch(keys, *tensors, **options)
+
+
+class LayeredMm(torch_private.SingleLevelFunction):
+    """Its name is the one that profiles and `grad_fn` show."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Tensor], options: dict[str, Any], *tensors: Any) -> Tensor:
+        out = run(tensors, options)
+        has_residual = len(tensors) == len(TENSORS)  # the dispatcher drops trailing Nones
+        needs = derivatives.needs(ctx.needs_input_grad[2:], options.get("activation"), has_residual)
+        ctx.wanted, ctx.options, ctx.backend = needs.wanted, options, backends.current_backend()
+        ctx.layouts = {name: derivatives.InputLayout.of(tensors[index]) for name, index in needs.layouts}
+        saved = [tensor if keep else None for tensor, keep in zip(tensors, needs.inputs, strict=False)]
+        ctx.save_for_backward(out if needs.output else None, *saved)
+        if in_dual_level():
+            ctx.save_for_forward(*tensors)
+            ctx.out = out.shape, out.dtype
+        ctx.set_materialize_grads(False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        grads = {}
+        if grad is not None:
+            # The saved tensors are read in here too, since checkpointing runs the forward pass again to get them.
+            with backends.backend(ctx.backend):
+                out, *tensors = ctx.saved_tensors
+                grads = derivatives.gradients(Call(*tensors, **ctx.options), out, grad, ctx.layouts, ctx.wanted)
+        return (None, None, *map(grads.get, TENSORS[: len(ctx.needs_input_grad) - 2]))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:  # type: ignore[override]
+        given = {name: tangent for name, tangent in zip(TENSORS, tangents[2:], strict=False) if tangent is not None}
+        # With forward mode left off, an outer `jvp` would take this tangent for a constant.
+        with torch_private.set_forward_grad_enabled(True):
+            primals: list[Any] = [None if x is None else unpack_dual(x).primal for x in ctx.saved_tensors]
+            return derivatives.tangent(Call(*primals, **ctx.options), given, *ctx.out)
+
+
+_apply = LayeredMm.apply  # type: ignore[attr-defined]
+library.impl("mm", _autograd, "Autograd", with_keyset=True)

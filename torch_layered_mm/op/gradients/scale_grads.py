@@ -1,0 +1,127 @@
+"""The gradients of a quantized operand's scale and zero.
+
+They are sums over each block of the gradient of its values, which is as large as the dense weight and so is made a
+slab at a time. That loop is an operator of its own, so that a compiled graph holds one node for it.
+"""
+
+import math
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...call.call import Operand
+from ...errors import UnavailableError
+from ...quant.decode import decode_scale, dequantize, values_shape
+from ...quant.dtypes import FLOATS, wide
+from ...quant.scheme import Scheme
+from ...quant.windows import whole
+from ..library import library
+from .value_grads import values_grad
+
+GRAD_SLAB = 1 << 22  # values; enough to fill a GPU, where the CPU path's slab is sized for a cache
+
+
+def scale_grads(grad: Tensor, operand: Operand, other: Operand, strategy: str | None) -> tuple[Tensor, Tensor]:
+    """Both gradients, for every block: the caller sums over those that share a scale or a zero.
+
+    The operands are (*batch, free, K), and `grad` is that of their product, (*batch, free, other's free).
+    """
+    if other.scheme is None:
+        if other.data.dtype not in FLOATS:
+            other = Operand(other.data.to(wide(grad.dtype)))
+        grad = grad.to(other.data.dtype)
+    other_scheme = None if other.scheme is None else str(other.scheme)
+    return _FirstOrder.apply(grad, *operand[:3], *other[:3], str(operand.scheme), other_scheme, strategy)
+
+
+def _by_slabs(
+    grad: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    other_data: Tensor,
+    other_scale: Tensor | None,
+    other_zero: Tensor | None,
+    scheme_text: str,
+    other_scheme: str | None,
+    strategy: str | None,
+) -> tuple[Tensor, Tensor]:
+    scheme, dtype = Scheme.parse(scheme_text), wide(grad.dtype)
+    other = Operand(other_data, other_scale, other_zero, None if other_scheme is None else Scheme.parse(other_scheme))
+    shape, blocks = values_shape(codes, scheme), scheme.blocks(codes.dim())
+    *batch, free, k = shape
+    scale_grad, value_sums = (part.zero_() for part in _empty(grad, codes, scale, zero, None, None, None, scheme_text))
+    unit = grad.new_ones((1,) * codes.dim(), dtype=dtype)
+
+    folds = other.scheme is None and math.prod(batch) == 1
+    step = max(GRAD_SLAB // max(k * (1 if folds else math.prod(grad.shape[:-2])), 1), 1)
+    block = blocks[-2] or free
+    start = 0
+    while start < free and k > 0:
+        # A slab is whole blocks, or lies inside one.
+        stop = start + step // block * block if block <= step else min(start + step, (start // block + 1) * block)
+        rows = slice(start, min(stop, free))
+        values = values_grad(grad[..., rows, :], other, (*batch, rows.stop - start, k), dtype, None, strategy)
+        target = (..., slice(start // block, (rows.stop - 1) // block + 1), slice(None))
+        if zero is not None:
+            value_sums[target] += _block_sums(values, blocks)
+        values *= dequantize(codes, unit, zero, scheme, dtype, (*whole(batch), rows, slice(0, k)))
+        scale_grad[target] += _block_sums(values, blocks)
+        start = rows.stop
+    return scale_grad, value_sums.mul_(decode_scale(scale, dtype)).neg_()
+
+
+def _block_sums(values: Tensor, blocks: tuple[int, ...]) -> Tensor:
+    for dim in reversed(range(values.dim())):
+        size, block = values.shape[dim], blocks[dim]
+        if block == 0 or block >= size > 1:
+            values = values.sum(dim, keepdim=True)
+        elif block > 1 and size > 1:
+            if size % block:
+                values = F.pad(values, (0, 0) * (values.dim() - 1 - dim) + (0, -size % block))
+            values = values.unflatten(dim, (-1, block)).sum(dim + 1)
+    return values
+
+
+def _empty(grad: Tensor, codes: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    scheme = Scheme.parse(rest[5])
+    shape = scheme.scale_shape(values_shape(codes, scheme))
+    return grad.new_empty(shape, dtype=wide(grad.dtype)), grad.new_empty(shape, dtype=wide(grad.dtype))
+
+
+library.define(
+    "_scale_grads(Tensor grad, Tensor codes, Tensor scale, Tensor? zero, Tensor other, Tensor? other_scale, "
+    "Tensor? other_zero, str scheme, str? other_scheme, str? strategy) -> (Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+library.impl("_scale_grads", _by_slabs, "CompositeExplicitAutograd")
+torch.library.register_fake("layered::_scale_grads", _empty, lib=library)
+_SCALE_GRADS = torch.ops.layered._scale_grads.default
+
+
+@torch.library.register_vmap("layered::_scale_grads", lib=library)
+def _each_example(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
+    results = [
+        _SCALE_GRADS(*(arg if dim is None else arg.select(dim, index) for arg, dim in zip(args, in_dims, strict=True)))
+        for index in range(info.batch_size)
+    ]
+    return tuple(map(torch.stack, zip(*results, strict=True))), (0, 0)
+
+
+def _refuse(ctx: Any, *grads: Any) -> NoReturn:
+    raise UnavailableError("the gradient of a scale or a zero has no gradient itself; expected a first-order gradient")
+
+
+class _FirstOrder(torch.autograd.Function):
+    generate_vmap_rule = True
+    backward = jvp = staticmethod(_refuse)
+
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, Tensor]:
+        return _SCALE_GRADS(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """There is nothing to save."""

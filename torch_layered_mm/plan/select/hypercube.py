@@ -1,0 +1,48 @@
+"""The cube count plans: how the blocks of a product are dealt to a grid of programs."""
+
+import math
+
+from ...errors import InvalidConfigError, InvalidInputError
+from ...integers import cdiv
+from .selection import Selection
+
+Grid = tuple[int, int, int]
+
+MAX_BLOCKS = 2**30  # block numbers are 32-bit
+MAX_GRID_YZ = 65535
+
+
+def checked_count(blocks: int) -> int:
+    if blocks > MAX_BLOCKS:
+        raise InvalidInputError(
+            f"lhs and rhs: the product has {blocks} blocks; the kernels expect at most {MAX_BLOCKS}"
+        )
+    return blocks
+
+
+def grid(selection: Selection) -> Grid:
+    problem = selection.problem
+    rows, cols = cdiv(problem.m, selection.block[0]), cdiv(problem.n, selection.block[1])
+    layers = problem.batches * selection.split_k
+    runs = cdiv(checked_count(rows * cols * layers), selection.partition)
+    if selection.cube_count == "flattened":
+        return runs, 1, 1
+    if selection.cube_count == "sm":
+        return min(runs, selection.device.multiprocessors), 1, 1
+    if selection.cube_count == "spread":
+        depth = max(1, round(runs ** (1 / 3)))
+        height = max(1, math.isqrt(runs // depth))
+        return cdiv(runs, height * depth), height, depth
+
+    lines, length = (cols, rows) if selection.order.endswith("col") else (rows, cols)
+    if max(lines, layers) > MAX_GRID_YZ:
+        raise InvalidConfigError(
+            f"strategy: cube_count=from_problem needs a grid of {length} x {lines} x {layers}, and y and z stop at "
+            f"{MAX_GRID_YZ}; use cube_count=flattened"
+        )
+    return cdiv(length, selection.partition), lines, layers
+
+
+def is_looped(selection: Selection) -> bool:
+    """Whether a program may own other than exactly one block."""
+    return selection.partition > 1 or selection.cube_count in ("sm", "spread")

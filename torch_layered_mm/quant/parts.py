@@ -1,0 +1,265 @@
+"""The parts of a quantized tensor, and what can be done to them without decoding a value."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidInputError
+from ..integers import cdiv
+from ..torch_private import is_tracing
+from .decode import dequantize
+from .dtypes import wide
+from .packing import pack, unpack
+from .scheme import Scheme
+from .windows import Window, broadcast, slab_size, whole, windows
+
+PART_NAMES = ("codes", "scale", "zero", "global_scale", "order")
+_FACTORS = PART_NAMES[1:4]  # the parts that may broadcast
+
+
+def refusal(what: str) -> InvalidInputError:
+    return InvalidInputError(f"QuantizedTensor: {what}; call dequantize() first to get a dense tensor")
+
+
+class Parts(NamedTuple):
+    """Every part has the tensor's own order of axes. `k_dim`, -1 or -2, is the axis that the scheme calls K."""
+
+    codes: Tensor
+    scale: Tensor
+    zero: Tensor | None
+    global_scale: Tensor | None
+    order: Tensor | None
+    scheme: Scheme
+    k_dim: int
+
+    @property
+    def rank(self) -> int:
+        return self.codes.dim()
+
+    @property
+    def k_axis(self) -> int:
+        return self.rank + self.k_dim
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size * self.per_word(axis) for axis, size in enumerate(self.codes.shape))
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        """The block along each of the tensor's axes."""
+        return self._swap(self.scheme.blocks(max(self.rank, 2)))[-self.rank :]
+
+    def per_word(self, axis: int) -> int:
+        packed = self.rank + (-3 - self.k_dim if self.scheme.mn else self.k_dim)
+        return self.scheme.num_quants(self.codes.dtype) if axis == packed else 1
+
+    def _swap(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(sizes) if self.k_dim == -1 else (*sizes[:-2], sizes[-1], sizes[-2])
+
+    def with_blocks(self, blocks: Sequence[int]) -> "Parts":
+        """Changes the scheme's blocks alone."""
+        block = self._swap((1, *blocks) if len(blocks) == 1 else blocks)
+        while len(block) > 2 and block[0] == 1:
+            block = block[1:]
+        if block == self.scheme.block:
+            return self
+        return self._replace(scheme=dataclasses.replace(self.scheme, block=block, preset=None))
+
+    def with_block(self, axis: int, block: int) -> "Parts":
+        return self.with_blocks((*self.blocks[:axis], block, *self.blocks[axis + 1 :]))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that are present, by name."""
+        return {name: part for name in PART_NAMES if (part := getattr(self, name)) is not None}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Parts":
+        """Applies a function to every tensor."""
+        tensors: dict[str, Any] = {name: getattr(self, name) for name in PART_NAMES}
+        return self._replace(**{name: part if part is None else function(part) for name, part in tensors.items()})  # type: ignore[arg-type]
+
+    def map_axes(self, function: Callable[[str, Tensor], Tensor]) -> "Parts":
+        """Applies a function to each part that has the tensor's axes, with its name, at the tensor's rank."""
+        parts = {name: getattr(self, name) for name in ("codes", *_FACTORS)}
+        shaped = {name: part for name, part in parts.items() if part is not None and part.dim() > 0}
+        return self._replace(**{name: function(name, self._lift(part)) for name, part in shaped.items()})  # type: ignore[arg-type]
+
+    def _lift(self, part: Tensor) -> Tensor:
+        return part if part.dim() == self.rank else part[(None,) * (self.rank - part.dim())]
+
+    def transposed(self) -> "Parts":
+        return self.map_axes(lambda _, part: part.mT)._replace(k_dim=-3 - self.k_dim)
+
+    def narrowed(self, axis: int, start: int, stop: int) -> "Parts":
+        """Views of a range of an axis. The cuts lie between blocks and between words."""
+        size, block, per_word = self.shape[axis], self.blocks[axis], self.per_word(axis)
+        if start == 0 and stop == size:
+            return self
+        if axis == self.k_axis and self.order is not None:
+            raise refusal("K is stored in an order of its own, so it can't be cut")
+        for cut in (start, stop):
+            if cut % per_word or (block and cut % block and cut != size):
+                unit = f"word of {per_word} values" if cut % per_word else f"group of {block}"
+                raise refusal(f"a cut at {cut} along dim {axis} splits a {unit} of {self.scheme}")
+
+        def narrow(name: str, part: Tensor) -> Tensor:
+            unit = self._unit(name, axis)
+            if not unit or (part.shape[axis] == 1 and name != "codes" and (start < stop or size > unit)):
+                return part
+            first, last = cdiv(start, unit), cdiv(stop, unit)
+            return part.narrow(axis, first, last - first)
+
+        result = self.map_axes(narrow)
+        return result.with_exact_scale() if start == stop else result
+
+    def _unit(self, name: str, axis: int) -> int:
+        """How many positions of an axis one element of a part covers, or 0 for all."""
+        return self.per_word(axis) if name == "codes" else 1 if name == "global_scale" else self.blocks[axis]
+
+    def _count(self, name: str, axis: int) -> int:
+        unit = self._unit(name, axis)
+        return (self.shape[axis] + unit - 1) // unit if unit else 1
+
+    def with_exact_scale(self) -> "Parts":
+        """Scales may broadcast along batch axes only."""
+        matrix = [self._count("scale", axis) for axis in range(self.rank)][-2:]
+        scale = self._lift(self.scale)
+        return self._replace(scale=scale.expand(*scale.shape[:-2], *matrix))
+
+    def refined(self, axis: int) -> "Parts":
+        """The same values, with a scale for each position of an axis."""
+        size, block = self.shape[axis], self.blocks[axis]
+        if block == 1:
+            return self
+
+        def repeat(name: str, part: Tensor) -> Tensor:
+            if name not in ("scale", "zero") or part.shape[axis] == 1:
+                return part
+            return part.index_select(axis, torch.arange(size, device=part.device) // block)
+
+        return self.map_axes(repeat).with_block(axis, 1).with_exact_scale()
+
+    def gathered(self, axis: int, index: Tensor) -> "Parts":
+        """Permutes the stored positions of an axis. The codes stay narrow, but blocks along the axis fall apart."""
+        bits, store = self.scheme.format.bits, self.codes.dtype
+
+        def gather(name: str, part: Tensor) -> Tensor:
+            if name == "codes" and self.per_word(axis) > 1:
+                return pack(unpack(part, bits, axis).index_select(axis, index), bits, axis, store)
+            return part if part.shape[axis] == 1 else part.index_select(axis, index)
+
+        return (self.refined(axis) if self.blocks[axis] else self).map_axes(gather).with_exact_scale()
+
+    def rebatched(self, reshape: Callable[[Tensor], Tensor]) -> "Parts":
+        """Applies a function that rearranges the batch axes and leaves the last two alone."""
+        parts, batch = self, self.shape[:-2]
+        for axis in range(len(batch)):
+            parts = parts.refined(axis)
+        return parts.map_axes(lambda _, part: reshape(part.expand(*batch, *part.shape[-2:])))
+
+    def in_fast_layout(self) -> "Parts":
+        """Codes contiguous along the packed axis, and scales and zeros along the free one, as the kernels like."""
+
+        def arrange(name: str, part: Tensor) -> Tensor:
+            along_k = name == "codes" and not self.scheme.mn
+            return part.contiguous() if self.rank == 1 or along_k == (self.k_dim == -1) else part.mT.contiguous().mT
+
+        return self.map_axes(arrange)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        """The values, computed in float32 or better and rounded once."""
+        if self.k_dim == -2:
+            return self.transposed().dense(dtype).mT.contiguous()
+        if self.rank == 1:
+            return self.map_axes(lambda _, part: part[None]).dense(dtype)[0]
+        exact = wide(dtype, self.scale.dtype)
+        if is_tracing() or self.codes.is_meta:  # sizes may be symbolic, and nothing is allocated
+            result = self.values(exact, whole(self.shape)).to(dtype).contiguous()
+        else:
+            result = self.codes.new_empty(self.shape, dtype=dtype)
+            for window in windows(self.shape, slab_size(result.device), self.blocks):
+                result[window] = self.values(exact, window)
+        return result if self.order is None else result.index_select(-1, self.order.argsort())
+
+    def values(self, dtype: torch.dtype, window: Window) -> Tensor:
+        """A window of the stored values of a (*batch, free, K) tensor."""
+        zero = None if self.zero is None else self._lift(self.zero)
+        values = dequantize(self.codes, self._lift(self.scale), zero, self.scheme, dtype, window)
+        if self.global_scale is None:
+            return values
+        factor = self._lift(self.global_scale)
+        return values.mul_(factor[broadcast(window, factor.shape)])
+
+
+def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
+    """Joins tensors of one scheme along an axis. Every seam lies between blocks."""
+    first = pieces[0]
+    for piece in pieces[1:]:
+        _check_alike(first, piece, axis)
+    pieces = [piece for piece in pieces if piece.shape[axis]] or [first]
+    first, sizes = pieces[0], [piece.shape[axis] for piece in pieces]
+    if len(pieces) == 1:
+        return first.map(torch.clone)
+    if axis == first.k_axis and first.order is not None:
+        raise refusal("K is stored in an order of its own, so it can't be joined")
+
+    def shared(name: str) -> bool:
+        return all(_equal(getattr(first, name), getattr(piece, name)) for piece in pieces[1:])
+
+    block = first.blocks[axis]
+    if block == 0 and not (shared("scale") and shared("zero")):  # each piece brings a block of its own
+        if all(size == sizes[0] for size in sizes[:-1]) and sizes[-1] <= sizes[0]:
+            pieces = [piece.with_block(axis, sizes[0]) for piece in pieces]
+        elif axis != first.k_axis:
+            pieces = [piece.refined(axis) for piece in pieces]
+        else:
+            raise refusal(f"pieces of sizes {sizes} along K each have one scale, which makes uneven groups")
+        first = pieces[0]
+    elif block and any(size % block for size in sizes[:-1]):
+        raise refusal(f"pieces of sizes {sizes} along dim {axis} would split a group of {block} of {first.scheme}")
+
+    joined = {}
+    for name in ("codes", *_FACTORS):
+        part = getattr(first, name)
+        if part is None:
+            continue
+        if not first._unit(name, axis) or (name == "global_scale" and part.dim() == 0 and shared(name)):
+            joined[name] = part.clone()
+            continue
+        if name == "global_scale" and axis == first.k_axis:
+            if not shared(name):
+                raise refusal("pieces with different global scales can't be joined along K")
+            joined[name] = part.clone()
+            continue
+        parts = [piece._lift(getattr(piece, name)) for piece in pieces]
+        shape = list(torch.broadcast_shapes(*((*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in parts)))
+        for at, piece in enumerate(pieces):
+            shape[axis] = piece._count(name, axis)
+            parts[at] = parts[at].expand(shape)
+        joined[name] = torch.cat(parts, axis)
+    return first._replace(**joined).in_fast_layout()
+
+
+def _check_alike(first: Parts, other: Parts, axis: int) -> None:
+    def describe(parts: Parts) -> str:
+        sizes = tuple("*" if at == axis else size for at, size in enumerate(parts.shape))
+        dtypes = ", ".join(
+            f"{name} {getattr(parts, name).dtype}" for name in PART_NAMES if getattr(parts, name) is not None
+        )
+        return f"{dataclasses.replace(parts.scheme, preset=None)} along dim {parts.k_dim}, of shape {sizes} ({dtypes})"
+
+    if describe(first) != describe(other):
+        raise refusal(f"{describe(first)} can't be joined with {describe(other)}")
+    if not _equal(first.order, other.order):
+        raise refusal("pieces that store K in different orders can't be joined")
+
+
+def _equal(first: Tensor | None, second: Tensor | None) -> bool:
+    """False where the values are unknown."""
+    if first is second:
+        return True
+    if first is None or second is None or first.is_meta or is_tracing():
+        return False
+    return first.shape == second.shape and torch.equal(first.double(), second.double())

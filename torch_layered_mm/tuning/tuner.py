@@ -1,0 +1,141 @@
+"""`tune`: times rival plans on the user's own card, and stores the winners."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from ..backends import cache
+from ..backends.gpu import devices, tuning_table
+from ..backends.gpu.planning import allows_tf32
+from ..call.checks import check
+from ..call.strategy import Strategy
+from ..errors import InvalidInputError, LayeredError, UnavailableError
+from ..plan import planner
+from ..plan.problem.problem import describe
+from ..plan.select import rivals
+from ..progress import with_bar
+from ..quant.scheme import Scheme
+from . import timer
+from .cases import Case, expected, is_right, make_call
+from .warming import TOKENS, cases_of, checked_tokens
+
+WORTH_SWITCHING = 0.98  # a smaller gain is noise
+
+
+class Tuned(NamedTuple):
+    case: str
+    strategy: str
+    seconds: float
+    untuned_seconds: float
+    candidates: int
+
+
+def tune(
+    work: torch.nn.Module | Iterable[tuple[int, int, int]],
+    *,
+    tokens: Iterable[int] | None = None,
+    dtype: torch.dtype | None = None,
+    scheme: Scheme | str | None = None,
+    seconds: float = 300,
+    progress: bool | None = None,
+) -> list[Tuned]:
+    """Tunes a model's linear layers at each number of `tokens`, or (M, N, K) shapes of a `dtype` and weight `scheme`.
+
+    It runs on the current GPU for about `seconds`. Winners are stored as they are found, and later calls use them.
+    """
+    if isinstance(work, torch.nn.Module):
+        if dtype is not None or scheme is not None:
+            raise InvalidInputError("dtype and scheme are given with a model, which has its own; expected neither")
+        cases = cases_of(work, checked_tokens(TOKENS if tokens is None else tokens))
+    else:
+        if tokens is not None:
+            raise InvalidInputError("tokens is given with shapes, whose M says the same; expected it with a model only")
+        shapes, text = list(work), None if scheme is None else str(Scheme.parse(scheme))
+        for shape in shapes:
+            if (
+                not isinstance(shape, tuple | list)
+                or len(shape) != 3
+                or not all(type(n) is int and n > 0 for n in shape)
+            ):
+                raise InvalidInputError(f"work holds {shape!r}; expected a model, or (M, N, K) of positive integers")
+        cases = [Case(m, n, k, dtype or torch.bfloat16, text) for m, n, k in shapes]
+    return tune_cases(cases, seconds, progress)
+
+
+def tune_cases(
+    cases: list[Case],
+    seconds: float,
+    progress: bool | None,
+    device: torch.device | None = None,
+    measure: Callable[..., float] = timer.median_seconds,
+) -> list[Tuned]:
+    if not isinstance(seconds, int | float) or not seconds > 0:
+        raise InvalidInputError(f"seconds is {seconds!r}; expected a positive number")
+    device = device or current_gpu()
+    deadline, results = time.monotonic() + seconds, []
+    for done, case in enumerate(with_bar(cases, "Tuning", "shape", progress)):
+        left = deadline - time.monotonic()
+        if left <= 0:
+            warnings.warn(f"the {seconds} s ran out with {len(cases) - done} shapes untuned", stacklevel=3)
+            break
+        result, key = search(case, left / (len(cases) - done), device, measure)
+        results.append(result)
+        tuning_table.store(devices.launcher_for(device).device, {key: Strategy.parse(result.strategy)})
+        cache.forget_plans()
+    return results
+
+
+def current_gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise UnavailableError("tuning times kernels on a GPU, and PyTorch sees none")
+    if torch.cuda.is_current_stream_capturing():
+        raise UnavailableError("tuning synchronizes, which a CUDA graph capture forbids; tune before the capture")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def search(case: Case, seconds: float, device: torch.device, measure: Callable[..., float]) -> tuple[Tuned, str]:
+    """The best plan found in the time, and the case's key in the table. Blocks are tried first, then knobs."""
+    start = time.monotonic()
+    launcher, tf32 = devices.launcher_for(device), allows_tf32()
+    exact = make_call(case, device, exact=True)
+    signature, want = check(exact), expected(exact)
+    problem = describe(exact, signature)
+    copies = timer.rotated(make_call(case, device).tensors)
+    timings: dict[Strategy, float] = {}
+
+    def timed(plan: planner.Plan) -> float:
+        run = launcher.bind(plan, signature.out_shape)
+        if not is_right(run(exact.tensors), want, case.activation):
+            warnings.warn(f"{plan.strategy} gives wrong results for {case}; please report this", stacklevel=2)
+            return float("inf")
+        return measure(lambda *tensors: run(tensors), copies)
+
+    best = untuned = planner.plan(problem, Strategy(), launcher.device, tf32)
+    timings[best.strategy] = timed(best)
+    rounds: tuple[tuple[Any, float], ...] = (
+        (rivals.other_shapes, 0.6),
+        (rivals.other_knobs, 0.9),
+        (rivals.other_knobs, 1),
+    )
+    for candidates, share in rounds:
+        for strategy in candidates(best):
+            if time.monotonic() > start + share * seconds:
+                break
+            try:
+                plan = planner.plan(problem, strategy, launcher.device, tf32)
+                if plan.strategy in timings or plan.warnings:
+                    continue
+                timings[plan.strategy] = timed(plan)
+            except LayeredError:
+                continue  # this card or this problem can't have it
+            if timings[plan.strategy] < WORTH_SWITCHING * timings[best.strategy]:
+                best = plan
+    if timings[best.strategy] == float("inf"):
+        raise UnavailableError(
+            f"no plan gives exact results for {case} on {launcher.device.name}; run `layered-mm doctor`"
+        )
+    result = Tuned(str(case), str(best.strategy), timings[best.strategy], timings[untuned.strategy], len(timings))
+    return result, tuning_table.key(problem, None, tf32)
