@@ -18,6 +18,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 budgets: $(VENV)/installed
 	$(BIN)/python -m benchmarks.budgets $(ARGS)

@@ -7,10 +7,11 @@ import torch
 import triton
 
 from benchmarks import code_budgets, host_budgets
+from benchmarks.cases import GROUPS, WEIGHTS
 from benchmarks.compiling import for_each_kernel, identity, plan_of
 from torch_layered_mm.plan.planner import Plan
 from torch_layered_mm.plan.target.device import GPUS, named_device
-from torch_layered_mm.tuning.cases import GROUPS, WEIGHTS, Case
+from torch_layered_mm.tuning.cases import Case
 
 MAX_COMPILATIONS = 8
 HEADER = ("case", "algorithm", "block", "warps", "blocks", "launches", "registers", "spills", "shared", "instr/weight")

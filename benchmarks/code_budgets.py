@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.compiling import main_loop
 from torch_layered_mm.backends.gpu import lowering, machine_code
 from torch_layered_mm.plan.lower.launch import Launch
-from torch_layered_mm.plan.planner import UNPACK_ROWS, Plan
+from torch_layered_mm.plan.planner import Plan
+from torch_layered_mm.plan.select.resources import step_bytes
+from torch_layered_mm.plan.select.unpacking import UNPACK_ROWS
 from torch_layered_mm.plan.target.device import REGISTERS, Device
 from torch_layered_mm.tuning.cases import Case
 
-# Main-loop instructions for each weight on the H100, with bf16 activations and M of 8 or less.
+# A regression snapshot, rounded to a tenth: main-loop instructions for each weight on the H100, with bf16 activations
+# and M of 8 or less.
 INSTRUCTIONS = {
     "int4-g128": 2.7, "uint4-g128": 2.8, "int4-g32": 3.1, "int8-channel": 3.3, "int8-g128": 3.3,
     "e4m3-channel": 3.0, "int2-g128": 3.2, "mxfp4": 3.9, "nvfp4": 3.9, "nf4-g64": 4.7,
@@ -36,7 +40,7 @@ class Code(NamedTuple):
 
 def inspect(launch: Launch, device: Device) -> Code:
     kernel = lowering.compile_launch(launch, device)
-    loop = machine_code.main_loop(kernel) if device.sm and launch.entry == "matmul" else Counter()
+    loop = main_loop(kernel) if device.sm and launch.entry == "matmul" else Counter()
     from_registers = bool(device.sm and re.search(WGMMA_FROM_REGISTERS, kernel.asm["ptx"]))
     return Code(machine_code.resources(kernel), loop, from_registers)
 
@@ -82,14 +86,14 @@ def broken(case: Case, plan: Plan, codes: Sequence[Code]) -> Iterator[str]:
 def _broken_in_decode(case: Case, plan: Plan, launch: Launch, code: Code) -> Iterator[str]:
     selection = plan.selection
     weight = next(operand for operand in selection.operands if operand.name == "rhs")
-    blocks, step_bytes = resident_blocks(plan, launch, code), selection.step_bytes(weight)
+    blocks, weight_bytes = resident_blocks(plan, launch, code), step_bytes(selection, weight)
     if len(plan.launches) > 2:
         yield f"it takes {len(plan.launches)} launches"
-    if selection.block[0] < case.m or step_bytes // weight.rows % SECTOR:
+    if selection.block[0] < case.m or weight_bytes // weight.rows % SECTOR:
         yield "it doesn't read each weight once, in whole sectors"
     if blocks * selection.warps < RESIDENT_WARPS:
         yield f"only {blocks * selection.warps:.1f} warps are resident"
-    if (in_flight := blocks * step_bytes * min(selection.stages - 1, launch.sizes.slice_steps)) < BYTES_IN_FLIGHT:
+    if (in_flight := blocks * weight_bytes * min(selection.stages - 1, launch.sizes.slice_steps)) < BYTES_IN_FLIGHT:
         yield f"only {in_flight:.0f} bytes are in flight"
     if code.has(r"I2F|STS|LDG\."):
         yield "its loop converts integers, stores to shared memory or waits for a load"

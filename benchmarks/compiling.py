@@ -2,23 +2,26 @@
 
 import multiprocessing
 import os
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from torch_layered_mm.backends.gpu.planning import choose_plan
+from torch_layered_mm.backends.gpu.machine_code import cuobjdump
+from torch_layered_mm.backends.gpu.planning import plan_call
 from torch_layered_mm.call.checks import check
 from torch_layered_mm.plan.lower.launch import Launch
 from torch_layered_mm.plan.planner import Plan
-from torch_layered_mm.plan.problem.problem import describe
 from torch_layered_mm.plan.target.device import Device
 from torch_layered_mm.tuning.cases import Case, make_call
+
+_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]+)\*/\s+(?:@\S+\s+)?([\w.]+)(.*?);", re.MULTILINE)
 
 
 def plan_of(case: Case, device: Device, strategy: str | None = None) -> Plan:
     call = make_call(case, "meta")._replace(strategy=strategy)
-    signature = check(call)
-    return choose_plan(describe(call, signature), signature.strategy, device)
+    return plan_call(call, check(call), device)
 
 
 def identity(launch: Launch, device: Device) -> tuple[Any, ...]:
@@ -37,3 +40,15 @@ def for_each_kernel(work: Callable[[Launch, Device], Any], plans: Iterable[Plan]
     workers = min(len(os.sched_getaffinity(0)), 16)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         return dict(zip(kernels, pool.map(work, *zip(*kernels.values(), strict=True)), strict=True))
+
+
+def main_loop(kernel: Any) -> Counter[str]:
+    """The opcodes of the shortest loop that holds an NVIDIA kernel's first multiply-accumulate."""
+    code = [(int(at, 16), opcode, rest) for at, opcode, rest in _INSTRUCTION.findall(cuobjdump(kernel, "--dump-sass"))]
+    jumps = [(int(re.findall(r"0x\w+", rest)[-1], 16), at) for at, opcode, rest in code if opcode.startswith("BRA")]
+    for pattern in (r"\w*MMA", r"[FD]FMA"):
+        for at in (at for at, opcode, _ in code if re.match(pattern, opcode)):
+            if loops := [(start, end) for start, end in jumps if start <= at <= end]:
+                start, end = min(loops, key=lambda loop: loop[1] - loop[0])
+                return Counter(opcode for at, opcode, _ in code if start <= at <= end)
+    return Counter()

@@ -38,7 +38,7 @@ def ratio(ours: Callable[[], object], theirs: Callable[[], object], calls: int) 
 def host_time(case: Case) -> tuple[float, float]:
     """A repeated call and a bare Triton launch, both down to a launcher that does nothing."""
     call = make_call(case, "cpu")
-    x, weight, scale, scheme = call.lhs, call.rhs, call.rhs_scale, call.rhs_scheme
+    x, weight, scale, scheme = call.lhs.data, call.rhs.data, call.rhs.scale, call.rhs.spelling
     mm = torch.ops.layered.mm
 
     def ours() -> object:

@@ -17,13 +17,14 @@ from torch._subclasses import FakeTensorMode
 
 import torch_layered_mm as lmm
 from benchmarks import decoder, peers
+from benchmarks.cases import GROUPS
 from benchmarks.compiling import for_each_kernel, plan_of
 from torch_layered_mm.backends.gpu import devices, lowering
 from torch_layered_mm.call.call import Call
 from torch_layered_mm.plan.lower.launch import Launch
 from torch_layered_mm.plan.target.device import Device, named_device
 from torch_layered_mm.tuning import timer, tuner
-from torch_layered_mm.tuning.cases import GROUPS, Case, expected, is_right, make_call
+from torch_layered_mm.tuning.cases import Case, expected, is_right, make_call
 
 Result = dict[str, Any]
 
@@ -84,7 +85,7 @@ class Bench:
         return timer.median_seconds(function, copies)
 
     def compile(self) -> Result:
-        device = named_device("h100") if self.rehearsal else devices.launcher_for(self.device).device
+        device = named_device("h100") if self.rehearsal else devices.launcher_for(self.device, "auto").device
         cases = GROUPS["int4 decode"][:1] if self.rehearsal else [case for group in GROUPS.values() for case in group]
         return {"kernels": len(for_each_kernel(_compile, (plan_of(case, device) for case in cases)))}
 
@@ -119,15 +120,15 @@ class Bench:
     def compare(self, group: str, case: Case, names: list[str]) -> Result:
         exact = make_call(case, self.device, exact=True)
         want = expected(exact)
-        if not is_right(_ours(*exact), want, case.activation):
+        if not is_right(exact.run(), want, case.activation):
             raise AssertionError("our result is wrong")
         call = make_call(case, self.device)
-        copies = timer.rotated(call)
+        copies = timer.rotated(call.tensors)
         result: Result = {
             "group": group, "case": str(case), "m": case.m, "n": case.n, "k": case.k, "flops": case.flops,
             "bytes": sum(tensor.nbytes for tensor in (*call.tensors, want) if tensor is not None),
-            "strategy": lmm.explain(**call._asdict()).strategy,
-            "seconds": {"ours": self.seconds(_ours, copies)},
+            "strategy": lmm.explain(*call.tensors, **call.keywords).strategy,
+            "seconds": {"ours": self.seconds(functools.partial(torch.ops.layered.mm, **call.keywords), copies)},
             "peer_errors": {},
         }  # fmt: skip
         for name in names:
@@ -148,7 +149,9 @@ class Bench:
         error = (peer.prepare(exact)().float() - want.float()).abs().max()
         if not error <= PEER_TOLERANCE * want.float().abs().max():
             raise AssertionError(f"its result is off by {float(error)}")
-        return self.seconds(lambda run: run(), [(peer.prepare(Call(*arguments)),) for arguments in copies])
+        return self.seconds(
+            lambda run: run(), [(peer.prepare(Call.of(*arguments, **exact.keywords)),) for arguments in copies]
+        )
 
     def decode(self, tokens: int) -> Result:
         shape, rates = decoder.TINY if self.rehearsal else decoder.Shape(), {}
@@ -166,9 +169,3 @@ class Bench:
         budget = 0.2 if self.rehearsal else 20
         tuned, _ = tuner.search(case, budget, self.device, lambda *arguments: self.seconds(*arguments) or 1.0)
         return tuned._asdict() | ({"seconds": None, "untuned_seconds": None} if self.rehearsal else {})
-
-
-def _ours(*arguments: Any) -> Tensor:
-    call = Call(*arguments)
-    options = {name: getattr(call, name) for name in Call._fields[len(call.tensors) :]}
-    return torch.ops.layered.mm(*call.tensors, **options)

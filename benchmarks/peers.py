@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_layered_mm.call.call import Call
-from torch_layered_mm.quant.decode import dequantize
 from torch_layered_mm.quant.packing import unpack
 from torch_layered_mm.tuning.cases import Case
 
@@ -41,25 +40,23 @@ def _compiled_linear() -> Callable[..., Tensor]:
 def _dense(call: Call, linear: Callable[..., Tensor] = _linear) -> Run:
     """On bf16 operands of the same values. For swiglu it gets its own best layout, the gate's rows first."""
     operands = (call.rows_by_k(side) for side in ("lhs", "rhs"))
-    x, weight = (
-        side.data if side.scheme is None else dequantize(*side, torch.bfloat16).contiguous() for side in operands
-    )
-    bias = call.bias
-    if call.activation == "swiglu":
+    x, weight = (side.data if side.is_dense else side.dequantize(torch.bfloat16).contiguous() for side in operands)
+    bias = call.epilogue.bias
+    if call.epilogue.activation == "swiglu":
         weight, bias = (torch.cat([part[0::2], part[1::2]]) for part in (weight, bias))
-    return functools.partial(linear, x, weight, bias, call.activation)
+    return functools.partial(linear, x, weight, bias, call.epilogue.activation)
 
 
 def _offset_codes(call: Call) -> Tensor:
     """int4 as uint8 from 0 to 15, with a zero point of 8, as (N, K)."""
-    return unpack(call.rhs.mT, 4) ^ 8
+    return unpack(call.rhs.data.mT, 4) ^ 8
 
 
 def _int4pack(call: Call) -> Run:
     codes = _offset_codes(call)
     packed = torch._convert_weight_to_int4pack((codes[:, 0::2] << 4 | codes[:, 1::2]).contiguous(), 8)
-    scales_and_offsets = torch.stack([call.rhs_scale, torch.zeros_like(call.rhs_scale)], -1).contiguous()
-    return functools.partial(torch._weight_int4pack_mm, call.lhs, packed, 128, scales_and_offsets)
+    scales_and_offsets = torch.stack([call.rhs.scale, torch.zeros_like(call.rhs.scale)], -1).contiguous()
+    return functools.partial(torch._weight_int4pack_mm, call.lhs.data, packed, 128, scales_and_offsets)
 
 
 def _gemlite(call: Call) -> Run:
@@ -67,24 +64,24 @@ def _gemlite(call: Call) -> Run:
 
     (n, k), dtype = (
         _offset_codes(call).shape,
-        gemlite.DType.BF16 if call.lhs.dtype == torch.bfloat16 else gemlite.DType.FP16,
+        gemlite.DType.BF16 if call.lhs.data.dtype == torch.bfloat16 else gemlite.DType.FP16,
     )
     layer = gemlite.GemLiteLinear(4, 128, in_features=k, out_features=n, input_dtype=dtype, output_dtype=dtype)
-    layer.pack(_offset_codes(call).contiguous(), call.rhs_scale.mT.contiguous(), 8)
-    return functools.partial(layer, call.lhs)
+    layer.pack(_offset_codes(call).contiguous(), call.rhs.scale.mT.contiguous(), 8)
+    return functools.partial(layer, call.lhs.data)
 
 
 def _int8pack(call: Call) -> Run:
     return functools.partial(
-        torch._weight_int8pack_mm, call.lhs, call.rhs.mT.view(torch.int8), call.rhs_scale.flatten()
+        torch._weight_int8pack_mm, call.lhs.data, call.rhs.data.mT.view(torch.int8), call.rhs.scale.flatten()
     )
 
 
 def _scaled_mm(call: Call) -> Run:
-    lhs, rhs = (codes.view(torch.float8_e4m3fn) for codes in (call.lhs, call.rhs))
+    lhs, rhs = (codes.view(torch.float8_e4m3fn) for codes in (call.lhs.data, call.rhs.data))
     # Row scales must be contiguous, and block scales contiguous along their first axis.
-    scales: Any = (call.lhs_scale, call.rhs_scale)
-    if call.rhs_scheme == "e4m3-channel":
+    scales: Any = (call.lhs.scale, call.rhs.scale)
+    if call.rhs.spelling == "e4m3-channel":
         scales = (scale.flatten().clone().view(scale.shape) for scale in scales)
     else:
         scales = (scale.mT.contiguous().mT for scale in scales)
@@ -92,10 +89,10 @@ def _scaled_mm(call: Call) -> Run:
 
 
 def _int_mm(call: Call) -> Run:
-    lhs, rhs = call.lhs.view(torch.int8), call.rhs.view(torch.int8)
-    if call.lhs_scale is None:
+    lhs, rhs = call.lhs.data.view(torch.int8), call.rhs.data.view(torch.int8)
+    if call.lhs.scale is None:
         return functools.partial(torch._int_mm, lhs, rhs)
-    return lambda: (torch._int_mm(lhs, rhs) * call.lhs_scale * call.rhs_scale).bfloat16()
+    return lambda: (torch._int_mm(lhs, rhs) * call.lhs.scale * call.rhs.scale).bfloat16()
 
 
 def _is_int4(case: Case) -> bool:

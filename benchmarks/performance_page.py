@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch_layered_mm.tuning.cases import GROUPS, LARGEST
+from benchmarks.cases import GROUPS, LARGEST
 
 Report = dict[str, Any]
 Row = dict[str, Any]

@@ -1,3 +1,6 @@
+import ast
+import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -15,16 +18,27 @@ def test_every_lazy_name_is_still_there(name):
 
 
 def test_no_other_module_uses_a_private_name():
-    private = re.compile(r"\btorch(\.\w+)*\._(?!_)\w+|from torch\S* import .*\b_[a-zA-Z]")
     package = Path(torch_private.__file__).parent
-    found = [
-        f"{path.relative_to(package)}: {line.strip()}"
-        for path in package.rglob("*.py")
-        if path.name != "torch_private.py"
-        for line in path.read_text().splitlines()
-        if private.search(line) and "torch.ops.layered." not in line and "`" not in line
-    ]
+    trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py") if path.name != "torch_private.py"}
+    found = []
+    for path, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom):
+                text = ast.unparse(node)
+                if re.match(r"(torch|from torch|import torch)\b(?!\.ops\.layered).*[. ]_[a-zA-Z]", text):
+                    found.append(f"{path.relative_to(package)}: {text}")
     assert found == []
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("_stable_hash_for_caching", "torch._functorch._aot_autograd.autograd_cache"),
+        ("eager_input_vals", "torch._inductor.graph"),
+    ],
+)
+def test_pytorch_still_reads_the_names_that_we_provide(name, module):
+    assert name in inspect.getsource(importlib.import_module(module))
 
 
 def test_both_kinds_of_forward_mode_open_a_dual_level():

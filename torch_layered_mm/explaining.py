@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .backends import cpu, current_backend
 from .backends.gpu import devices
-from .backends.gpu.planning import choose_plan
+from .backends.gpu.planning import plan_call
 from .call.checks import check
 from .call.strategy import Strategy
 from .op.front import typed_call
 from .plan.lower.config import MatmulConfig, OperandConfig
 from .plan.planner import Plan
+from .plan.problem.describe import describe
 from .plan.problem.lines import LineSizes, line, line_sizes, problem_line, view_line_sizes
-from .plan.problem.problem import ALIGNMENT, Problem, describe
+from .plan.problem.problem import ALIGNMENT, Problem
 from .plan.target.device import Device, named_device
 from .quant.dtypes import dtype_name
-from .tensor import unwrap
+from .tensor.unwrapping import unwrap
 
 DEFAULT_GPU = "h100"
 
@@ -39,23 +39,25 @@ class Explanation:
 
 
 def explain(*tensors: Any, gpu: str | None = None, compile: bool = False, **options: Any) -> Explanation:
-    """Plans a call without running it. It takes the arguments of `mm`; meta tensors count as aligned.
+    """Plans a call without running it.
 
-    `gpu` names the card to plan for, or is "cpu" for this processor. By default it is the card at hand, else an H100,
-    and for CPU tensors a first line says what runs them here.
-    `compile=True` adds each GPU kernel's registers, spills and shared memory, and needs no GPU either. For the CPU it
-    compiles the kernel, and adds the time that this took.
+    Args:
+        tensors, options: the arguments of `mm`. Meta tensors count as aligned.
+        gpu: the card to plan for, or "cpu" for this processor. By default it is the card at hand, else an H100, and
+            for CPU tensors a first line says what runs them here.
+        compile: adds each GPU kernel's registers, spills and shared memory, and needs no GPU either. For the CPU it
+            compiles the kernel, and adds the time that this took.
     """
     call = unwrap(typed_call(*tensors, **options))
-    signature, backend = check(call), current_backend()
+    checked, backend = check(call), current_backend()
     if (gpu.lower() if isinstance(gpu, str) else gpu) == "cpu" or (gpu is None and backend == "reference"):
-        sections = cpu.explain(call, signature, use_kernels=backend != "reference", compile=compile)
-        return _explanation(sections, signature.strategy, describe(call, signature))
-    device = named_device(gpu) if gpu is not None else _device_at_hand(call.lhs)
-    plan = choose_plan(describe(call, signature), signature.strategy, device)
+        sections = cpu.explain(call, checked, use_kernels=backend != "reference", compile=compile)
+        return _explanation(sections, checked.strategy, describe(call, checked))
+    device = named_device(gpu) if gpu is not None else _device_at_hand(call.lhs.data)
+    plan = plan_call(call, checked, device)
     here = []
-    if gpu is None and backend == "auto" and call.lhs.is_cpu:
-        runs = dict(cpu.explain(call, signature, use_kernels=True, compile=False))["runs on"]
+    if gpu is None and backend == "auto" and call.lhs.data.is_cpu:
+        runs = dict(cpu.explain(call, checked, use_kernels=True, compile=False))["runs on"]
         here = [("on this CPU", f'{runs}; gpu="cpu" says more. What follows is for a GPU')]
     return explanation(plan, compile, here)
 
@@ -73,11 +75,10 @@ def _explanation(sections: Sequence[tuple[str, str]], strategy: Strategy, proble
 
 
 def _device_at_hand(lhs: Tensor) -> Device:
-    if lhs.is_cuda or (lhs.is_cpu and current_backend() != "auto"):
-        return devices.launcher_for(lhs.device).device
-    if torch.cuda.is_available() and current_backend() != "interpreter":
-        return devices.launcher_for(torch.device("cuda", torch.cuda.current_device())).device
-    return named_device(DEFAULT_GPU)
+    backend = current_backend()
+    runs_kernels = lhs.is_cuda or (lhs.is_cpu and backend != "auto")
+    device = lhs.device if runs_kernels else None if backend == "interpreter" else devices.current_gpu()
+    return named_device(DEFAULT_GPU) if device is None else devices.launcher_for(device, backend).device
 
 
 def _overview(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -102,14 +103,15 @@ def _layers(plan: Plan) -> Iterator[tuple[str, str]]:
             "batch",
             (
                 f"blocks of {selection.block[0]} x {selection.block[1]}, K in {selection.split_k} slice(s), "
-                f"order {order}, cube count {selection.cube_count}, runs of {selection.partition}"
+                f"order {order}, cube count {selection.cube_count}, runs of {selection.options.partition}"
             ),
         )
         yield (
             "global",
             (
                 f"K steps of {tile.depth} in {block.stages} stage(s), read by {block.left.reader.kind}, "
-                f"{dtype_name(block.offsets)} offsets" + ", fetched a step ahead into registers" * block.prefetch
+                f"{dtype_name(block.offsets)} offsets"
+                + (", fetched a step ahead into registers" if block.prefetch else "")
             ),
         )
         for operand, stage in zip(selection.operands, (block.left, block.right), strict=True):
@@ -118,7 +120,7 @@ def _layers(plan: Plan) -> Iterator[tuple[str, str]]:
             "tile",
             (
                 f"{tile.kind}, {tile.rows} x {tile.cols} x {tile.depth}, {selection.operands[0].name} on the left, "
-                f"summed in {dtype_name(tile.product)}" + ", as TF32" * (tile.precision == "tf32")
+                f"summed in {dtype_name(tile.product)}" + (", as TF32" if tile.precision == "tf32" else "")
             ),
         )
 
@@ -149,9 +151,8 @@ def _launches(plan: Plan, compile: bool) -> Iterator[tuple[str, str]]:
         yield "launch", text
     if not plan.launches:
         yield "launch", "none: the output is empty"
-    for name, (count, dtype) in plan.buffers.items():
-        what = "split-K partial sums" if name == "partials" else f"a transient dense copy of {name[:3]}, unpacked first"
-        yield "extra memory", f"{count * dtype.itemsize} bytes for {what}"
+    for count, dtype, purpose in plan.buffers.values():
+        yield "extra memory", f"{count * dtype.itemsize} bytes for {purpose}"
 
 
 def _notes(plan: Plan) -> Iterator[tuple[str, str]]:

@@ -22,10 +22,14 @@ MAX_LINE_SIZE = 64
 
 
 class VirtualInput(NamedTuple):
-    """An operand that `read(args, batch, rows, ks, mask)` produces, one (rows, K) tile of `dtype` at a time.
+    """An operand that a Triton function produces, one (rows, K) tile at a time.
 
-    `rows` is a column of indices along M or N, and `ks` a row of indices along K. The tile must be 0 outside `mask`.
-    `args` holds tensors, numbers and `tl.constexpr`s. `line_size` values along K are read together.
+    Args:
+        read: `read(args, batch, rows, ks, mask)` gives the tile, with 0 outside `mask`. `rows` is a column of indices
+            along M or N, and `ks` a row of indices along K.
+        args: tensors, numbers and `tl.constexpr`s for it.
+        dtype: of its tiles.
+        line_size: how many values along K it reads together.
     """
 
     read: Any
@@ -35,7 +39,13 @@ class VirtualInput(NamedTuple):
 
 
 class VirtualOutput(NamedTuple):
-    """Where `write(args, batch, rows, cols, mask, values)` puts each tile of the result, given in the sum's dtype."""
+    """A Triton function that stores the result, one tile at a time.
+
+    Args:
+        write: `write(args, batch, rows, cols, mask, values)`, with the values in the sum's dtype.
+        args: tensors, numbers and `tl.constexpr`s for it.
+        line_size: how many values along N it writes together.
+    """
 
     write: Any
     args: tuple[Any, ...]
@@ -54,7 +64,14 @@ def launch_kernel_virtual(
     activation: str | None = None,
     strategy: Strategy | str | None = None,
 ) -> Explanation:
-    """Writes `activation(lhs @ rhs)` through `out`, and returns the plan that did it. It has no gradient."""
+    """Writes `activation(lhs @ rhs)` through `out`, and returns the plan that did it. It has no gradient.
+
+    Args:
+        lhs, rhs: the (M, K) and the (N, K) operand.
+        out: takes the (M, N) result.
+        m, n, k, batches: the sizes.
+        activation, strategy: as in `mm`.
+    """
     parts: dict[str, Any] = {"lhs": lhs, "rhs": rhs, "out": out}
     for name, part in parts.items():
         kind = VirtualOutput if name == "out" else VirtualInput
@@ -69,7 +86,7 @@ def launch_kernel_virtual(
     device, backend = found.pop(), current_backend()
     if device.type == "cpu" and backend in CPU_BACKENDS:
         raise UnavailableError("the args are CPU tensors, and the CPU path runs no Triton; use backend('interpreter')")
-    devices.launcher_for(device)  # says so by name if Triton is missing
+    devices.launcher_for(device, backend)  # says so by name if Triton is missing
     from .backends.gpu.lowering import is_jit_function, typed_argument
 
     for name, part in parts.items():
@@ -77,10 +94,9 @@ def launch_kernel_virtual(
             raise InvalidInputError(f"{name}.{part._fields[0]} is {part[0]!r}; expected a function under triton.jit")
     arguments = {name: part.args or (0,) for name, part in parts.items()}  # Triton's launchers want no empty tuple
     types = tuple(tuple(typed_argument(f"{name}.args", arg) for arg in args) for name, args in arguments.items())
-    context = (backend, allows_tf32(), devices.active_card() if device.type == "cpu" and backend == "triton" else None)
     bare = tuple(part._replace(args=()) for part in parts.values())
     request = bare, types, (batches, m, n, k), activation, Strategy.parse(strategy), device
-    key = context, request
+    key = devices.context(device, backend), allows_tf32(), request
     return (cache.find(key) or cache.remember(key, _prepare(*request)))(tuple(arguments.values()))
 
 
@@ -92,7 +108,7 @@ def _prepare(
     strategy: Strategy,
     device: torch.device,
 ) -> Callable[[tuple[Any, ...]], Explanation]:
-    launcher = devices.launcher_for(device)
+    launcher = devices.launcher_for(device, current_backend())
     lhs, rhs, out = parts
     plan = choose_plan(_problem(lhs, rhs, out, sizes, activation, strategy), strategy, launcher.device)
     names = ("lhs", "rhs", "out")
@@ -100,7 +116,7 @@ def _prepare(
     explained = explanation(plan)
 
     def run(arguments: tuple[Any, ...]) -> Explanation:
-        buffers = (torch.empty(count, dtype=dtype, device=device) for count, dtype in plan.buffers.values())
+        buffers = (torch.empty(count, dtype=dtype, device=device) for count, dtype, _ in plan.buffers.values())
         launcher.run(steps, (None, *arguments, *buffers))
         return explained
 
@@ -122,11 +138,11 @@ def _problem(
                 f"{name}.dtype is {part.dtype!r}; expected a float of 16 bits or more, or an integer"
             )
     shapes = torch.empty(m, k, dtype=lhs.dtype, device="meta"), torch.empty(k, n, dtype=rhs.dtype, device="meta")
-    signature = check(Call(*shapes, activation=activation, strategy=str(strategy)))
+    checked = check(Call.of(*shapes, activation=activation, strategy=str(strategy)))
     for name, size, axis, extent in (
         ("lhs", lhs.line_size, "K", k),
         ("rhs", rhs.line_size, "K", k),
-        ("out", out.line_size, "the output's N", signature.out_shape[-1]),
+        ("out", out.line_size, "the output's N", checked.out_shape[-1]),
     ):
         if type(size) is not int or size < 1 or math.gcd(extent, MAX_LINE_SIZE) % size:
             raise LineSizeError(
@@ -140,9 +156,9 @@ def _problem(
         batch, m, n, k,
         lhs=OperandLayout(Layout(lhs.dtype, axes), virtual=Virtual(lhs.read, lhs.line_size)),
         rhs=OperandLayout(Layout(rhs.dtype, axes), virtual=Virtual(rhs.read, rhs.line_size)),
-        out=Layout(signature.epilogue_dtype, axes),
-        sum_dtype=signature.sum_dtype,
-        epilogue_dtype=signature.epilogue_dtype,
+        out=Layout(checked.epilogue_dtype, axes),
+        sum_dtype=checked.sum_dtype,
+        epilogue_dtype=checked.epilogue_dtype,
         activation=activation,
         writer=Virtual(out.write, out.line_size),
     )  # fmt: skip

@@ -19,8 +19,8 @@ def no_cached_plans():
 
 @pytest.fixture
 def preparations(monkeypatch):
-    calls, prepare = [], dispatch.prepare
-    monkeypatch.setattr(dispatch, "prepare", lambda call, *rest: calls.append(call) or prepare(call, *rest))
+    calls, prepare = [], dispatch.gpu.prepare
+    monkeypatch.setattr(dispatch.gpu, "prepare", lambda call, *rest: calls.append(call) or prepare(call, *rest))
     return calls
 
 
@@ -29,7 +29,7 @@ def test_a_repeated_call_plans_once_and_the_cache_is_bounded(preparations, monke
     with lmm.backend("interpreter"):
         for m in (2, 2, 3, 2, 4, 2):
             check_product(torch.device("cpu"), dense(m, 8), dense(4, 8))
-    assert [call.lhs.shape[0] for call in preparations] == [2, 3, 4, 2]
+    assert [call.lhs.data.shape[0] for call in preparations] == [2, 3, 4, 2]
 
 
 def test_the_key_holds_the_card_the_precision_and_the_alignment(request):

@@ -4,7 +4,8 @@ import torch
 import torch_layered_mm as lmm
 from tests.checkpoints.helpers import LAYER, SAMPLES, Checkpoint, logits, read_sample
 from tests.quant.reference import assert_close, values_of
-from torch_layered_mm.checkpoints import formats, from_gguf, from_mxfp4
+from torch_layered_mm.checkpoints import from_gguf, from_mxfp4
+from torch_layered_mm.checkpoints.conversions import bit_fields
 
 LAYERS = sorted(path.stem for path in SAMPLES.glob("*.safetensors") if not path.stem.startswith(("gguf", "mxfp4")))
 
@@ -71,4 +72,4 @@ def test_fields_may_straddle_words(bits):
         -(-37 * bits // 32) * 4, "little"
     )
     words = torch.frombuffer(bytearray(stream), dtype=torch.int32)[None]
-    assert formats._fields(words, bits, 37).tolist() == [values]
+    assert bit_fields(words, bits, 37).tolist() == [values]

@@ -8,6 +8,7 @@ import torch_layered_mm as lmm
 from tests.checkpoints.helpers import SAMPLES, read_sample
 from torch_layered_mm.checkpoints.files import read_json
 from torch_layered_mm.checkpoints.formats import read_method
+from torch_layered_mm.checkpoints.settings import Settings
 
 LAYERS = [sample for path in sorted(SAMPLES.glob("*.safetensors")) if (sample := read_sample(path.stem))[2]]
 WORDS = ["gptq", "awq", "fp8", "mxfp4", "tensor", "block", "group", "float", "pack-quantized", "re:(", "re:.*", ""]
@@ -31,7 +32,7 @@ def test_a_mutated_config_converts_or_raises_our_error(data):
         target = data.draw(st.sampled_from(objects(config)))
         target[data.draw(st.sampled_from(sorted(target) or ["format"]))] = data.draw(JSON)
     try:
-        layout = read_method(config, "config").format_of("layer")
+        layout = read_method(Settings(config, "config")).format_of("layer")
         if set(layout.required) <= set(tensors):
             weight = layout.convert(*map(tensors.get, layout.required + layout.optional), dtype=torch.float32)
             assert weight.dequantize().isfinite().all() and expected.shape[0] in weight.shape

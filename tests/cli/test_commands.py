@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from torch_layered_mm.call.call import Call
 from torch_layered_mm.cli import doctor, main
 
 
@@ -37,7 +38,7 @@ def test_doctor(capsys):
 
 def test_doctor_fails_on_wrong_results(capsys, monkeypatch):
     monkeypatch.setattr(doctor, "CHECKS", doctor.CHECKS[:1])
-    monkeypatch.setattr(doctor, "mm", lambda mm=doctor.mm, **arguments: mm(**arguments) + 1)
+    monkeypatch.setattr(Call, "run", lambda call, run=Call.run: run(call) + 1)
     assert main(["doctor"]) == 1
     assert "FAILED: wrong values" in capsys.readouterr().out
 

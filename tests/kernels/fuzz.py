@@ -16,23 +16,12 @@ import torch
 import torch_layered_mm as lmm
 from benchmarks.code_budgets import WGMMA_FROM_REGISTERS
 from tests.kernels.operands import ACTIVATIONS, check_product, column_major, dense, integers, quantized
-from torch_layered_mm.call.strategy import ALGORITHMS
+from tests.quant.reference import BITS
+from torch_layered_mm.call.strategy import ALGORITHM_NAMES
 
 FLOATS = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float16, torch.float32, torch.float64]
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
 INTEGERS = [torch.int8, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
-VALUES = {
-    "int8": 8,
-    "int4": 4,
-    "int2": 2,
-    "uint8": 8,
-    "uint4": 4,
-    "uint2": 2,
-    "e4m3": 8,
-    "e5m2": 8,
-    "e2m1": 4,
-    "nf4": 4,
-}
 LEVELS = ["g16", "g32", "g64", "g96", "g128", "g7", "channel", "tensor", "b128x1", "b0x1", "b16x32", "b3x5", "b128x128"]
 OPTIONS = {
     "warps": [1, 2, 4, 8],
@@ -76,7 +65,7 @@ def relaid(rng, tensor, is_tidy=False):
 
 def draw_scheme(rng, rank):
     """A scheme, its options, and the multiples that the rows and K must then be."""
-    value, level = rng.choice(list(VALUES)), rng.choice(LEVELS)
+    value, level = rng.choice(list(BITS)), rng.choice(LEVELS)
     if rank > 2 and rng.random() < 0.3:
         level = rng.choice(["b2x1x32", "b0x0x0", "b2x4x0"])
     is_mn, store = rng.random() < 0.25, rng.choice([torch.uint8, torch.uint8, torch.int32])
@@ -86,14 +75,14 @@ def draw_scheme(rng, rank):
         "scale_dtype": rng.choice([*FLOATS, torch.uint8, torch.float8_e4m3fn]),
         "zero_dtype": rng.choice([torch.uint8] * 6 + INTEGERS + FLOATS),
     }
-    quants = store.itemsize * 8 // VALUES[value]
+    quants = store.itemsize * 8 // BITS[value]
     return options, (quants, 1) if is_mn else (1, quants)
 
 
 def draw_strategy(rng, algorithm):
     if algorithm is None and rng.random() < 0.3:
         return None
-    algorithm = algorithm or rng.choice([*ALGORITHMS, "auto", "auto", "double_buffering"])
+    algorithm = algorithm or rng.choice([*ALGORITHM_NAMES, "auto", "auto", "double_buffering"])
     options = {name: rng.choice(OPTIONS[name]) for name in rng.sample(list(OPTIONS), rng.choice([0, 1, 1, 2, 3]))}
     if rng.random() < 0.3:
         rows = 1 if "vecmat" in algorithm else rng.choice([4, 8, 16, 32, 64, 128])
@@ -197,7 +186,7 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("stop", type=int)
     parser.add_argument("--ptxrun", action="store_true")
-    parser.add_argument("--algorithm", choices=ALGORITHMS, help="draw only this one")
+    parser.add_argument("--algorithm", choices=ALGORITHM_NAMES, help="draw only this one")
     arguments = parser.parse_args()
     outcomes = Counter()
     for seed in range(arguments.first, arguments.stop):

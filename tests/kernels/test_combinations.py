@@ -8,12 +8,14 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import check_product, dense, integers, quantized, require_descriptors
-from torch_layered_mm.call.strategy import ALGORITHMS
+from tests.quant.reference import BITS
+from torch_layered_mm.call.strategy import ALGORITHM_NAMES
+from torch_layered_mm.plan.target.compiler_faults import FAULTS
 from torch_layered_mm.plan.target.device import GPUS
 
 CHOICES = {
-    "algorithm": ALGORITHMS[1:],
-    "value": ["int8", "int4", "int2", "uint8", "uint4", "uint2", "e4m3", "e5m2", "e2m1", "nf4"],
+    "algorithm": ALGORITHM_NAMES[1:],
+    "value": list(BITS),
     "level": ["tensor", "channel", "g32", "g96", "b16x64", "b2x1x128"],
     "sides": ["lhs", "rhs", "both"],
     "packing": ["", "-mn"],
@@ -54,7 +56,7 @@ def operands(case):
     is_described = case["algorithm"] in ("tma", "specialized")  # rows and K must then be multiples of 16 bytes
     m = 64 if is_described else 2 if "vecmat" in case["algorithm"] and case["sides"] == "rhs" else 16
     n, k = (64, 192) if is_described else (16, 144)
-    batches = {"lhs": 1 if case["algorithm"] == "specialized" else 3, "rhs": 3}  # a gate in plan/gates.py
+    batches = {"lhs": 1 if case["algorithm"] == "specialized" else 3, "rhs": 3}  # see SPECIALIZED_BATCHES
     return [
         quantized(batches[side], rows, k, **scheme)
         if case["sides"] in (side, "both")
@@ -84,8 +86,8 @@ def run(device, case):
     try:
         check_product(device, lhs, rhs, **options)
     except lmm.UnavailableError as error:
-        assert case["algorithm"] == "specialized" and str(error).endswith("use tma")  # a gate in plan/gates.py
-        check_product(device, lhs, rhs, **options | {"strategy": f"tma:order={case['order']}"})
+        assert case["algorithm"] == "specialized" and any(str(fault) in str(error) for fault in FAULTS)
+        pytest.skip(str(error))
 
 
 def test_the_set_holds_every_pair():

@@ -5,6 +5,7 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import E2M1, FLOAT8, NF4, pack
+from tests.quant.reference import BITS
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -29,7 +30,7 @@ def read_back(device, codes, value, dtype, scale, zero=None, level="channel", st
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
-@pytest.mark.parametrize("value", ["int8", "int4", "int2", "uint8", "uint4", "uint2", "e4m3", "e5m2", "e2m1", "nf4"])
+@pytest.mark.parametrize("value", list(BITS))
 def test_every_code_in_every_place(device, value, dtype):
     values = table(value)
     finite = values.isfinite().nonzero().flatten()

@@ -5,7 +5,7 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import check_product, column_major, dense, quantized, require_descriptors
-from torch_layered_mm.call.strategy import ALGORITHMS
+from torch_layered_mm.call.strategy import ALGORITHM_NAMES
 
 SHAPES = [(256, 256, 256), (100, 100, 100), (100, 99, 100), (100, 100, 99), (23, 1, 17), (1, 256, 256), (1, 255, 101)]
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -26,7 +26,7 @@ def test_every_layout(device, m, n, k, layout, batch):
     )
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
 def test_every_algorithm_with_tails_and_broadcasting(device, algorithm):
     if algorithm in ("tma", "specialized"):
         require_descriptors(device)

@@ -1,15 +1,18 @@
 """Faults that matmul kernels are known for, each with the small input that shows it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import Operand, check_product, dense, integers, quantized, require_descriptors
+from torch_layered_mm.backends.choice import current_backend
 from torch_layered_mm.backends.gpu import devices
 from torch_layered_mm.backends.gpu.planning import choose_plan
 from torch_layered_mm.call.call import TENSORS, Call
 from torch_layered_mm.call.checks import check
-from torch_layered_mm.plan.problem.problem import describe
+from torch_layered_mm.plan.problem.describe import dense_layout, describe
 
 ONE_OF_EACH_TILE = ["double_buffering", "simple_unit", "double_vecmat"]
 FAR = 2**30
@@ -29,9 +32,12 @@ def far_apart(values, axis, device):
 
 def launch_into(out, call):
     """The internal launch, which can write to any view."""
-    signature, launcher = check(call), devices.launcher_for(out.device)
-    plan = choose_plan(describe(call, signature, out), signature.strategy, launcher.device)
-    buffers = [torch.empty(count, dtype=dtype, device=out.device) for count, dtype in plan.buffers.values()]
+    checked, launcher = check(call), devices.launcher_for(out.device, current_backend())
+    problem = describe(call, checked)
+    assert problem.shape("out") == out.shape  # no batches were merged
+    problem = replace(problem, out=dense_layout(out, out.shape))
+    plan = choose_plan(problem, checked.strategy, launcher.device)
+    buffers = [torch.empty(count, dtype=dtype, device=out.device) for count, dtype, _ in plan.buffers.values()]
     launcher.run(launcher.steps(plan.launches, ("out", *plan.buffers, *TENSORS)), (None, out, *buffers, *call.tensors))
 
 
@@ -50,7 +56,7 @@ def test_offsets_past_2_to_the_31(device, name, axis, strategy):
         part: far_apart(value, axis, device) if part == name else value.to(device) for part, value in tensors.items()
     }
     out = placed.pop("out")
-    launch_into(out, Call(**placed, strategy=strategy))
+    launch_into(out, Call.of(**placed, strategy=strategy))
     assert torch.equal(out.cpu().double(), want)
 
 
@@ -129,7 +135,7 @@ def test_nothing_is_written_outside_the_output(device, algorithm):
     room = torch.full((72, 37), 99.0, dtype=torch.bfloat16, device=device)
     want = room.cpu().clone()
     want[1:71, 1:36] = lhs.values @ rhs.values.T
-    launch_into(room[1:71, 1:36], Call(lhs.data.to(device), rhs.data.to(device).T, strategy=algorithm))
+    launch_into(room[1:71, 1:36], Call.of(lhs.data.to(device), rhs.data.to(device).T, strategy=algorithm))
     assert torch.equal(room.cpu(), want)
 
 

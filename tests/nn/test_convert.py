@@ -1,6 +1,4 @@
 import copy
-import signal
-import tempfile
 import weakref
 
 import pytest
@@ -12,6 +10,10 @@ from tests.checkpoints.helpers import gpt2, llama, logits
 from tests.quant.memory import peak_bytes
 from tests.quant.reference import assert_close, values_of
 from torch_layered_mm.nn import convert
+
+
+def press_ctrl_c():
+    raise KeyboardInterrupt
 
 
 def stack(count=12, size=32):
@@ -88,41 +90,35 @@ def test_an_embedding_shares_a_quantized_head_on_request():
     assert_close(logits(torch.compile(model, backend="aot_eager", fullgraph=True)), logits(dense))
 
 
-@pytest.mark.parametrize("failure", ["nan", "filter", "interrupt", "no room", "pattern", "scheme", "activations"])
-def test_a_failure_leaves_the_model_as_it_was(failure, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "failure", ["nan", "filter", "interrupt", "interrupted swap", "pattern", "scheme", "activations"]
+)
+def test_a_failure_leaves_the_model_as_it_was(failure, monkeypatch):
     model, options, expected = stack(), {"scheme": "int8-channel"}, lmm.InvalidInputError
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing" if failure == "no room" else tmp_path))
     if failure == "nan":
         model[11].weight.data[0, 0] = torch.nan
     elif failure == "filter":
         options["filter"], expected = lambda name, _: 1 / (int(name) - 11), ZeroDivisionError
     elif failure == "interrupt":
         results, expected = iter(range(10)), KeyboardInterrupt
-        monkeypatch.setattr(
-            convert, "_relative_error", lambda *_: next(results, -1) < 0 and signal.raise_signal(signal.SIGINT)
-        )
-    elif failure == "no room":
-        expected = lmm.UnavailableError
+        monkeypatch.setattr(convert, "_relative_error", lambda *_: next(results, -1) < 0 and press_ctrl_c())
+    elif failure == "interrupted swap":
+        expected, swap = KeyboardInterrupt, convert.convert_to_linear
+
+        def swap_until_the_seventh(module, weight):
+            return press_ctrl_c() if module is model[7] else swap(module, weight)
+
+        monkeypatch.setattr(convert, "convert_to_linear", swap_until_the_seventh)
     else:
         changes = {"pattern": {"overrides": {"typo": None}}, "scheme": {"scheme": "int4-b2x2x2"}}
         options.update(changes.get(failure, {"scheme": None, "activation_scheme": "int8-channel"}))
     before = [(type(layer), id(layer.weight)) for layer in model]
     with pytest.raises(expected, match="11.weight holds NaN" if failure == "nan" else None):
         lmm.quantize_model(model, **options)
-    assert [(type(layer), id(layer.weight)) for layer in model] == before and not list(tmp_path.iterdir())
+    assert [(type(layer), id(layer.weight)) for layer in model] == before
 
 
-def test_ctrl_c_waits_until_every_layer_is_swapped(monkeypatch):
-    model, convert_to_linear = stack(), convert.convert_to_linear
-    monkeypatch.setattr(
-        convert, "convert_to_linear", lambda *args: signal.raise_signal(signal.SIGINT) or convert_to_linear(*args)
-    )
-    with pytest.raises(KeyboardInterrupt):
-        lmm.quantize_model(model, "int8-channel")
-    assert all(isinstance(layer.weight, lmm.QuantizedTensor) for layer in model)
-
-
-def test_peak_memory_does_not_grow_with_the_number_of_layers():
+def test_peak_memory_is_both_models_and_the_work_on_one_layer():
     def peak(count):
         def build_and_quantize():
             model = stack(count, 128)
@@ -130,7 +126,7 @@ def test_peak_memory_does_not_grow_with_the_number_of_layers():
             lmm.quantize_model(model, "int8-channel")
             assert first() is None and torch.equal(model[-1].weight.codes, expected.codes)
 
-        return peak_bytes(build_and_quantize) - count * 128 * 129 * 4
+        return peak_bytes(build_and_quantize) - count * (128 * 129 * 4 + 128 * 132)
 
     assert peak(40) <= peak(8)
 

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 import torch_layered_mm as lmm
 from tests.op.cases import MM, assert_near, reference
-from torch_layered_mm.call.call import Call
+from torch_layered_mm.call.call import Arguments
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.pt2"))
 
@@ -78,7 +78,7 @@ def run_elsewhere(load, path):
 
 
 def test_the_model_uses_every_argument():
-    assert set(Model().raw_call()) == set(Call._fields)
+    assert set(Model().raw_call()) == set(Arguments._fields)
 
 
 @pytest.mark.parametrize("strict", [False, True])

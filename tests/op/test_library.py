@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 
 import torch_layered_mm as lmm
 from tests.op.cases import CASES, MM, as_function, assert_near, dense, floats, make, packed, reference
-from torch_layered_mm.call.call import TENSORS, Call
+from torch_layered_mm.call.call import TENSORS, Arguments
 
 F32 = torch.float32
 # Between them these use every argument of the schema.
@@ -21,7 +21,7 @@ def test_the_schema_is_the_published_one():
         "str? lhs_scheme=None, str? rhs_scheme=None, str? activation=None, ScalarType? out_dtype=None, "
         "str? strategy=None) -> Tensor"
     )
-    assert tuple(argument.name for argument in MM._schema.arguments) == Call._fields
+    assert tuple(argument.name for argument in MM._schema.arguments) == Arguments._fields
     assert {torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag} <= set(MM.tags)
 
 
@@ -35,7 +35,7 @@ def test_opcheck(name):
 
 
 def test_opcheck_covers_every_argument():
-    assert {key for name in QUICK_OPCHECK for key in make(name)} == set(Call._fields)
+    assert {key for name in QUICK_OPCHECK for key in make(name)} == set(Arguments._fields)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)

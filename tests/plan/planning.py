@@ -2,7 +2,7 @@ import torch
 
 from torch_layered_mm.call.checks import check
 from torch_layered_mm.plan import planner
-from torch_layered_mm.plan.problem.problem import describe
+from torch_layered_mm.plan.problem.describe import describe
 from torch_layered_mm.plan.target.device import named_device
 from torch_layered_mm.tuning.cases import make_call
 

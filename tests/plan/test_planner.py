@@ -8,6 +8,7 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.plan.planning import plan
+from torch_layered_mm.plan.select.resources import shared_bytes
 from torch_layered_mm.plan.target.device import GPUS, Device
 from torch_layered_mm.tuning.cases import Case
 
@@ -48,31 +49,31 @@ def test_every_inferred_plan_is_legal_and_its_strategy_selects_it_again(m, n, k,
     case = Case(m, n, k, dtype, scheme, lhs_scheme, batch)
     inferred = plan(case, gpu=gpu)
     selection = inferred.selection
-    assert selection.shared_bytes <= selection.device.shared_bytes
+    assert shared_bytes(selection) <= selection.device.shared_bytes
     assert selection.threads <= 1024
     assert not inferred.warnings
     assert all(0 < launch.grid[0] < 2**31 and launch.grid[1:] == (1, 1) for launch in inferred.launches)
     assert plan(case, str(inferred.strategy), gpu).launches == inferred.launches
 
 
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("scheme", [None, "int4-g128"])
+def test_auto_gives_a_large_product_to_pipelined_tensor_cores(gpu, scheme):
+    selection = plan(Case(4096, 4096, 4096, scheme=scheme), gpu=gpu).selection
+    assert selection.on_tensor_cores and selection.stages > 1
+
+
+@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize(
-    ("case", "gpu", "algorithm"),
-    [
-        (Case(4096, 4096, 4096), "h100", "tma"),
-        (Case(4096, 4096, 4095), "h100", "double_buffering"),
-        (Case(4096, 4096, 4096), "a100", "double_buffering"),
-        (Case(4096, 4096, 64), "h100", "simple"),
-        (Case(1, 4096, 4096), "h100", "double_vecmat"),
-        (Case(4096, 1, 4096), "h100", "double_vecmat"),
-        (Case(1, 1, 32), "h100", "simple_vecmat"),
-        (Case(4096, 4096, 1), "h100", "simple_unit"),
-        (Case(512, 512, 512, torch.int32), "h100", "double_unit"),
-        (Case(1, 4096, 4096, scheme="int4-g128"), "h100", "double_buffering"),
-    ],
-    ids=str,
+    "case", [Case(1, 4096, 4096), Case(4096, 1, 4096), Case(1, 4096, 4096, scheme="int4-g128")], ids=str
 )
-def test_what_auto_takes(case, gpu, algorithm):
-    assert plan(case, gpu=gpu).strategy.algorithm == algorithm
+def test_auto_keeps_every_multiprocessor_busy_on_a_vector(gpu, case):
+    assert plan(case, gpu=gpu).launches[0].grid[0] >= GPUS[gpu].multiprocessors
+
+
+@pytest.mark.parametrize("k", [1, 2, 4])
+def test_auto_pads_no_short_k(k):
+    assert plan(Case(4096, 4096, k)).selection.depth == k
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import torch_layered_mm as lmm
 from tests.quant.reference import assert_close, random_parts, values_of
 from torch_layered_mm.call.call import Call
-from torch_layered_mm.tensor import unwrap
+from torch_layered_mm.tensor.unwrapping import unwrap
 
 MM = torch.ops.layered.mm
 KINDS = ["int4-g16", "uint4-b4x8-mn", "nvfp4", "order", "row factors"]
@@ -89,8 +89,13 @@ def test_the_backward_pass_keeps_only_the_packed_weight():
 
 def test_unwrap_takes_meta_tensors():
     w = lmm.quantize(torch.empty(64, 32, device="meta"), "nvfp4")
-    call = unwrap(Call(torch.empty(3, 32, device="meta"), w.T))
-    assert (call.rhs.shape, call.rhs_scale.shape, call.rhs_scheme, call.alpha.shape) == ((16, 64), (2, 64), "nvfp4", ())
+    call = unwrap(Call.of(torch.empty(3, 32, device="meta"), w.T))
+    assert (call.rhs.data.shape, call.rhs.scale.shape, call.rhs.spelling, call.epilogue.alpha.shape) == (
+        (16, 64),
+        (2, 64),
+        "nvfp4",
+        (),
+    )
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,11 @@ def current_backend() -> str:
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Runs this thread's calls on the named backend: `auto`, `reference`, `triton` or `interpreter`."""
+    """Runs this thread's calls on another backend.
+
+    Args:
+        name: `auto`, `reference` (PyTorch's operations), `triton` (compiled kernels) or `interpreter` (Triton's).
+    """
     if torch.compiler.is_dynamo_compiling():  # Dynamo then runs the block eagerly, or says why it can't
         raise UnavailableError(
             "backend() can't be traced, since calls read it as they run; put it around the compiled call"

@@ -1,27 +1,20 @@
-"""The arguments of one call of the operator, and what the checks learn from them."""
+"""One call of the operator: as its flat arguments, and as two operands and an epilogue."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..quant.scheme import Scheme
+from ..quant.operand import OPERAND_PARTS, Operand
 from .strategy import Strategy
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu")
+SIDES = ("lhs", "rhs")
+OTHER = {"lhs": "rhs", "rhs": "lhs"}
+TERMS = ("alpha", "bias", "residual")
 
 
-class Operand(NamedTuple):
-    """One side of a product. A dense one has only `data`."""
-
-    data: Tensor
-    scale: Tensor | None = None
-    zero: Tensor | None = None
-    scheme: Scheme | None = None
-
-
-class Call(NamedTuple):
-    """The operator's arguments, in the order of its schema."""
+class Arguments(NamedTuple):
+    """In the order of the operator's schema."""
 
     lhs: Tensor
     rhs: Tensor
@@ -38,30 +31,104 @@ class Call(NamedTuple):
     out_dtype: torch.dtype | None = None
     strategy: str | None = None
 
+
+class Names(NamedTuple):
+    """What an operand's parts and its scheme are called as arguments."""
+
+    data: str
+    scale: str
+    zero: str
+    scheme: str
+
     @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return self[: len(TENSORS)]  # type: ignore[return-value]
+    def tensors(self) -> tuple[str, ...]:
+        return self[: len(OPERAND_PARTS)]
+
+
+class Slot(NamedTuple):
+    """Where a `Call` keeps a tensor argument."""
+
+    owner: str  # "lhs", "rhs" or "epilogue"
+    part: str
+
+
+NAMES = {side: Names(side, *(f"{side}_{part}" for part in Names._fields[1:])) for side in SIDES}
+SLOTS = {
+    **{getattr(NAMES[side], part): Slot(side, part) for side in SIDES for part in OPERAND_PARTS},
+    **{term: Slot("epilogue", term) for term in TERMS},
+}
+TENSORS = tuple(name for name in Arguments._fields if name in SLOTS)
+KEYWORDS = tuple(name for name in Arguments._fields if name not in SLOTS)
+
+
+class Epilogue(NamedTuple):
+    """out = activation(alpha * product + bias) + residual"""
+
+    alpha: Tensor | None = None
+    bias: Tensor | None = None
+    activation: str | None = None
+    residual: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+
+
+class Call(NamedTuple):
+    lhs: Operand
+    rhs: Operand
+    epilogue: Epilogue = Epilogue()
+    strategy: str | None = None
+
+    @staticmethod
+    def of(*tensors: Any, **keywords: Any) -> "Call":
+        """From the operator's arguments."""
+        flat = Arguments(*tensors, **keywords)
+        lhs = Operand(flat.lhs, flat.lhs_scale, flat.lhs_zero, flat.lhs_scheme)
+        rhs = Operand(flat.rhs, flat.rhs_scale, flat.rhs_zero, flat.rhs_scheme)
+        epilogue = Epilogue(flat.alpha, flat.bias, flat.activation, flat.residual, flat.out_dtype)
+        return Call(lhs, rhs, epilogue, flat.strategy)
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """The operator's positional arguments."""
+        return tuple(self.tensor(name) for name in TENSORS)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        options = self.lhs.spelling, self.rhs.spelling, self.epilogue.activation, self.epilogue.out_dtype, self.strategy
+        return dict(zip(KEYWORDS, options, strict=True))
+
+    def run(self) -> Tensor:
+        return torch.ops.layered.mm.default(*self.tensors, **self.keywords)
+
+    def tensor(self, name: str) -> Any:
+        return getattr(getattr(self, SLOTS[name].owner), SLOTS[name].part)
+
+    def given(self) -> dict[str, Tensor]:
+        """The tensor arguments that are not None."""
+        return {name: tensor for name, tensor in zip(TENSORS, self.tensors, strict=True) if tensor is not None}
+
+    def with_arguments(self, **changed: Any) -> "Call":
+        return Call.of(**{**self.given(), **self.keywords, **changed})
 
     def operand(self, side: str) -> Operand:
-        """The parts of "lhs" or "rhs", as they were given."""
-        data, scale, zero, scheme = (getattr(self, side + part) for part in ("", "_scale", "_zero", "_scheme"))
-        return Operand(data, scale, zero, None if scheme is None else Scheme.parse(scheme, f"{side}_scheme"))
+        return self.lhs if side == "lhs" else self.rhs
+
+    def with_operand(self, side: str, operand: Operand) -> "Call":
+        lhs, rhs = (operand, self.rhs) if side == "lhs" else (self.lhs, operand)
+        return Call(lhs, rhs, self.epilogue, self.strategy)
 
     def rows_by_k(self, side: str) -> Operand:
         """Views of a checked operand's parts as (*batch, free, K), so that one piece of code serves both sides.
 
-        A 1-D operand gains a free axis of 1, and the scale and the zero gain leading 1s up to the data's rank.
+        A 1-D operand gains a free axis of 1, and the other parts gain leading 1s up to the data's rank.
         """
-        data, scale, zero, scheme = self.operand(side)
-
-        def turn(part: Tensor) -> Tensor:
-            part = part[(None,) * (max(data.dim(), 2) - part.dim())]
-            return part.mT if side == "rhs" and data.dim() > 1 else part
-
-        return Operand(turn(data), None if scale is None else turn(scale), None if zero is None else turn(zero), scheme)
+        operand = self.operand(side)
+        lifted = operand.at_rank(max(operand.data.dim(), 2))
+        return lifted.map(lambda part: part.mT) if k_dim_of(side, operand.data) == -2 else lifted
 
 
-TENSORS = Call._fields[:9]
+def k_dim_of(side: str, data: Tensor) -> int:
+    """The dimension that a product contracts."""
+    return -2 if side == "rhs" and data.dim() > 1 else -1
 
 
 class CheckedCall(NamedTuple):

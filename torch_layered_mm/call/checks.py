@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidConfigError, InvalidInputError
-from ..plan.select.ranking import ALGORITHMS, check_stages
 from ..quant.dtypes import FLOAT8S, FLOATS, INTEGERS, SCALES, STORES, dtype_name, wide
+from ..quant.operand import Operand
 from ..quant.scheme import Scheme
-from .call import ACTIVATIONS, TENSORS, Call, CheckedCall, Operand
+from .activations import check_activation, is_exact, sums_per_output
+from .algorithms import ALGORITHMS
+from .call import NAMES, SIDES, TENSORS, Call, CheckedCall, Names, k_dim_of
 from .strategy import FLOAT32_PRECISIONS, Strategy
 
 MAX_RANK = 32
@@ -21,27 +23,28 @@ def check(call: Call) -> CheckedCall:
     _check_tensors(call)
     strategy = Strategy.parse(call.strategy)
     if strategy.stages and strategy.algorithm != "auto":  # wrong on any device, so the CPU path says so too
-        check_stages(ALGORITHMS[strategy.algorithm], strategy.stages)
-    lhs, rhs = call.operand("lhs"), call.operand("rhs")
-    *lhs_batch, m, k = logical_shape("lhs", lhs)
-    *rhs_batch, n, rhs_k = logical_shape("rhs", rhs)
+        if objection := ALGORITHMS[strategy.algorithm].objection_to(strategy.stages):
+            raise InvalidConfigError(f"strategy: {objection}")
+    lhs, rhs, epilogue = call.lhs, call.rhs, call.epilogue
+    *lhs_batch, m, k = logical_shape(lhs, -1, NAMES["lhs"])
+    *rhs_batch, n, rhs_k = logical_shape(rhs, k_dim_of("rhs", rhs.data), NAMES["rhs"])
     if _differ(k, rhs_k):
         raise InvalidInputError(
-            f"lhs of shape {_show(call.lhs)} has K = {k} and rhs of shape {_show(call.rhs)} has K = {rhs_k}; "
+            f"lhs of shape {_show(lhs.data)} has K = {k} and rhs of shape {_show(rhs.data)} has K = {rhs_k}; "
             "expected the same K"
         )
     batch = _broadcast_batches(lhs_batch, rhs_batch)
-    product_shape = batch + ((m,) if call.lhs.dim() > 1 else ()) + ((n,) if call.rhs.dim() > 1 else ())
-    out_shape = _activated_shape(call.activation, product_shape, n)
+    product_shape = batch + ((m,) if lhs.data.dim() > 1 else ()) + ((n,) if rhs.data.dim() > 1 else ())
+    out_shape = _activated_shape(epilogue.activation, product_shape, n)
 
-    sum_dtype, out_dtype = _dtypes(lhs, rhs, call.out_dtype)
+    sum_dtype, out_dtype = _dtypes(lhs, rhs, epilogue.out_dtype)
     integer_out = out_dtype in INTEGERS
-    if integer_out and call.activation not in (None, "relu"):
+    if integer_out and not is_exact(epilogue.activation):
         raise InvalidInputError(
-            f"activation is {call.activation!r}; expected relu or none for an output of {out_dtype}"
+            f"activation is {epilogue.activation!r}; expected relu or none for an output of {out_dtype}"
         )
     for name, shape in (("bias", product_shape), ("alpha", product_shape), ("residual", out_shape)):
-        if (term := getattr(call, name)) is not None:
+        if (term := call.tensor(name)) is not None:
             _check_dtype(name, term, INTEGERS if integer_out else FLOATS, f" for an output of {out_dtype}")
             _check_broadcast(name, term, shape)
 
@@ -49,88 +52,91 @@ def check(call: Call) -> CheckedCall:
         epilogue_dtype = torch.promote_types(sum_dtype, out_dtype)
     else:
         epilogue_dtype = sum_dtype if sum_dtype in FLOATS else torch.float32
-    has_float32 = any(side.scheme is None and side.data.dtype == torch.float32 for side in (lhs, rhs))
+    has_float32 = any(side.is_dense and side.data.dtype == torch.float32 for side in (lhs, rhs))
     if strategy.precision in FLOAT32_PRECISIONS and not has_float32:
         raise InvalidConfigError(
-            f"strategy: precision={strategy.precision} is for float32 operands, and lhs is {call.lhs.dtype} and rhs "
-            f"is {call.rhs.dtype}; leave it out, or use precision=ieee"
+            f"strategy: precision={strategy.precision} is for float32 operands, and lhs is {lhs.data.dtype} and rhs "
+            f"is {rhs.data.dtype}; leave it out, or use precision=ieee"
         )
     return CheckedCall(batch, m, n, k, product_shape, out_shape, out_dtype, sum_dtype, epilogue_dtype, strategy)
 
 
-def logical_shape(side: str, operand: Operand) -> tuple[int, ...]:
+def logical_shape(operand: Operand, k_dim: int, names: Names) -> tuple[int, ...]:
     """Checks one operand's parts, and returns the shape of its values as (*batch, free, K)."""
-    data, scale, zero, scheme = operand
+    data, scheme = operand.data, None if operand.spelling is None else Scheme.parse(operand.spelling, names.scheme)
     if not 1 <= data.dim() <= MAX_RANK:
-        raise InvalidInputError(f"{side} has {data.dim()} dimensions; expected 1 to {MAX_RANK}")
+        raise InvalidInputError(f"{names.data} has {data.dim()} dimensions; expected 1 to {MAX_RANK}")
     shape = [1, *data.shape] if data.dim() == 1 else list(data.shape)
-    if side == "rhs" and data.dim() > 1:
+    if k_dim == -2:
         shape[-2:] = shape[-1], shape[-2]
     if scheme is None:
-        for name, part in (("scale", scale), ("zero", zero)):
-            if part is not None:
-                raise InvalidInputError(f"{side}_{name} is given without {side}_scheme; expected both or neither")
-        _check_dtype(side, data, FLOATS + FLOAT8S + INTEGERS, " for a dense operand")
+        for name, part in zip(names.tensors, operand.tensors, strict=True):
+            if part is not None and name != names.data:
+                raise InvalidInputError(f"{name} is given without {names.scheme}; expected both or neither")
+        _check_dtype(names.data, data, FLOATS + FLOAT8S + INTEGERS, " for a dense operand")
         return tuple(shape)
 
     own_dtype = () if scheme.format.dtype is None else (scheme.format.dtype,)
-    _check_dtype(side, data, STORES + own_dtype, f" for the codes of {scheme}")
+    _check_dtype(names.data, data, STORES + own_dtype, f" for the codes of {scheme}")
     num_quants = scheme.num_quants(data.dtype)
     if scheme.mn and data.dim() == 1 and num_quants > 1:
-        raise InvalidInputError(f"{side}_scheme is {scheme}, but a 1-D {side} has no free axis; expected no -mn")
+        raise InvalidInputError(f"{names.scheme} is {scheme}, but a 1-D {names.data} has no free axis; expected no -mn")
     if len(scheme.block) > len(shape):
         raise InvalidInputError(
-            f"{side}_scheme is {scheme}, with blocks for {len(scheme.block) - 2} batch dimensions; expected at most "
-            f"the {len(shape) - 2} of {side}"
+            f"{names.scheme} is {scheme}, with blocks for {len(scheme.block) - 2} batch dimensions; expected at most "
+            f"the {len(shape) - 2} of {names.data}"
         )
-    shape[-2 if scheme.mn else -1] *= num_quants
-    _check_scale_and_zero(side, operand, scheme, shape)
+    shape[scheme.packed_dim] *= num_quants
+    _check_scale_and_zero(operand, scheme, shape, k_dim, names)
     return tuple(shape)
 
 
-def _check_scale_and_zero(side: str, operand: Operand, scheme: Scheme, shape: Sequence[int]) -> None:
-    data, scale, zero, _ = operand
+def _check_scale_and_zero(operand: Operand, scheme: Scheme, shape: Sequence[int], k_dim: int, names: Names) -> None:
+    data, scale, zero = operand.tensors
     if scale is None:
-        raise InvalidInputError(f"{side}_scheme is {scheme} but {side}_scale is missing; expected both or neither")
+        raise InvalidInputError(f"{names.scheme} is {scheme} but {names.scale} is missing; expected both or neither")
     if scheme.format.has_zero and zero is None:
-        raise InvalidInputError(f"{side}_zero is missing; {side}_scheme {scheme} expects a zero point")
+        raise InvalidInputError(f"{names.zero} is missing; {names.scheme} {scheme} expects a zero point")
     if zero is not None and not scheme.format.has_zero:
-        raise InvalidInputError(f"{side}_zero is given, but {side}_scheme is {scheme}; only uint values expect one")
+        raise InvalidInputError(f"{names.zero} is given, but {names.scheme} is {scheme}; only uint values expect one")
 
     *batch, free, groups = scheme.scale_shape(shape)
-    matrix = (groups,) if data.dim() == 1 else (groups, free) if side == "rhs" else (free, groups)
+    matrix = (groups,) if data.dim() == 1 else (groups, free) if k_dim == -2 else (free, groups)
     expected = (*batch, *matrix)
-    _check_dtype(f"{side}_scale", scale, SCALES)
+    _check_dtype(names.scale, scale, SCALES)
     # A scale of too few dimensions is refused even where it would broadcast: orientation is never guessed.
     given = (1,) * len(matrix) if scale.dim() == 0 else tuple(scale.shape)
     matrix_fits = len(given) >= len(matrix) and not any(map(_differ, given[-len(matrix) :], matrix))
     if not matrix_fits or not _broadcasts(given, expected):
         raise InvalidInputError(
-            f"{side}_scale has shape {_show(scale)}; expected {expected} for {scheme} on {side} of shape {_show(data)}"
+            f"{names.scale} has shape {_show(scale)}; expected {expected} for {scheme} on {names.data} of shape "
+            f"{_show(data)}"
         )
     if zero is not None:
-        _check_dtype(f"{side}_zero", zero, FLOATS + INTEGERS)
+        _check_dtype(names.zero, zero, FLOATS + INTEGERS)
         if 0 < zero.dim() < len(matrix) or not _broadcasts(zero.shape, expected):
             raise InvalidInputError(
-                f"{side}_zero has shape {_show(zero)}; expected {expected}, where any dimension may be 1, or 0-D"
+                f"{names.zero} has shape {_show(zero)}; expected {expected}, where any dimension may be 1, or 0-D"
             )
 
 
 def _check_tensors(call: Call) -> None:
     for name, tensor in zip(TENSORS, call.tensors, strict=True):
-        if tensor is None and name not in ("lhs", "rhs"):
+        if tensor is None and name not in SIDES:
             continue
         if not isinstance(tensor, Tensor):
             raise InvalidInputError(f"{name} is a {type(tensor).__name__}; expected a tensor")
         if tensor.layout != torch.strided:
             raise InvalidInputError(f"{name} has layout {tensor.layout}; expected torch.strided")
-        if tensor.device != call.lhs.device:
-            raise InvalidInputError(f"{name} is on device {tensor.device}; expected {call.lhs.device}, where lhs is")
+        if tensor.device != call.lhs.data.device:
+            raise InvalidInputError(
+                f"{name} is on device {tensor.device}; expected {call.lhs.data.device}, where lhs is"
+            )
 
 
 def _dtypes(lhs: Operand, rhs: Operand, out_dtype: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
     """The dtypes of the sum and of the output."""
-    dense = [side.data.dtype for side in (lhs, rhs) if side.scheme is None]
+    dense = [side.data.dtype for side in (lhs, rhs) if side.is_dense]
     if len(dense) == 2 and dense[0] != dense[1] and not all(dtype in FLOAT8S for dtype in dense):
         raise InvalidInputError(f"lhs has dtype {dense[0]} and rhs has dtype {dense[1]}; expected the same dtype")
     allowed: tuple[torch.dtype, ...] = FLOATS
@@ -146,13 +152,12 @@ def _dtypes(lhs: Operand, rhs: Operand, out_dtype: torch.dtype | None) -> tuple[
 
 
 def _activated_shape(activation: str | None, shape: tuple[int, ...], n: int) -> tuple[int, ...]:
-    if activation is not None and activation not in ACTIVATIONS:
-        raise InvalidInputError(f"activation is {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
-    if activation != "swiglu":
+    check_activation(activation)
+    if (count := sums_per_output(activation)) == 1:
         return shape
-    if _differ(n % 2, 0):
-        raise InvalidInputError(f"activation is 'swiglu' and rhs has N = {n}; expected an even N")
-    return (*shape[:-1], n // 2)
+    if _differ(n % count, 0):
+        raise InvalidInputError(f"activation is {activation!r} and rhs has N = {n}; expected an even N")
+    return (*shape[:-1], n // count)
 
 
 def _broadcast_batches(lhs: Sequence[int], rhs: Sequence[int]) -> tuple[int, ...]:

@@ -8,14 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import InvalidConfigError
+from .algorithms import ALGORITHMS
 
 MAX_LENGTH = 1024
 MAX_BLOCK = 1024
 
-ALGORITHMS = (
-    "auto", "naive", "simple", "double_buffering", "tma", "specialized",
-    "simple_unit", "double_unit", "simple_vecmat", "double_vecmat",
-)  # fmt: skip
+ALGORITHM_NAMES = ("auto", *ALGORITHMS)
 FLOAT32_PRECISIONS = ("tf32", "flex32")  # these need a float32 operand
 CPU_PRECISIONS = ("int16", "int8")  # these allow the CPU kernels to round, and a GPU has no use for them
 
@@ -88,7 +86,23 @@ _OPTIONS = {
 class Strategy:
     """An algorithm with options. What is None is inferred; what is given is used or refused.
 
-    docs/strategies.md describes each option. Those spelled `x_…` hold for one release only.
+    Args:
+        algorithm: `auto`, or one of `call/algorithms.py`.
+        block: the M, N and K that one program takes in a step.
+        warps: in a program.
+        stages: how many K steps are in flight.
+        split_k: into how many slices K is cut.
+        precision: `ieee`; `tf32` or `flex32` for float32 on a GPU; `int16` or `int8` for activations on the CPU.
+        batch_invariant: a row's result is the same whatever the other rows are.
+        plane_dim: the warp size that the caller expects.
+        multi_row: `never`, `always<n>` or `adaptive<n>`, for the rows of tiles that a warp takes.
+        partition_buffering: `double` fetches the next K step into registers.
+        loading_precompute: `always` carries pointers through the K loop, and `never` computes them again.
+        reader_mode: `strict` refuses a block whose loads don't divide among the threads.
+        load_specialization: some warps only load.
+        order, swizzle: in which order blocks are taken, and the width of a swizzled strip.
+        cube_count, partition: how blocks are dealt to programs, and how many at a time.
+        x_swap, x_scaling, x_unpack: tuning knobs, which hold for one release only. See docs/strategies.md.
     """
 
     algorithm: str = "auto"
@@ -114,9 +128,9 @@ class Strategy:
     x_unpack: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.algorithm not in ALGORITHMS:
+        if self.algorithm not in ALGORITHM_NAMES:
             raise InvalidConfigError(
-                f"strategy: unknown algorithm {self.algorithm!r}; expected one of {', '.join(ALGORITHMS)}"
+                f"strategy: unknown algorithm {self.algorithm!r}; expected one of {', '.join(ALGORITHM_NAMES)}"
             )
         for name, value in self.options().items():
             if not _OPTIONS[name].accepts(value):

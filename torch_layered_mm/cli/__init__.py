@@ -1,4 +1,4 @@
-"""The `layered-mm` command."""
+"""The `layered-mm` command. It may import anything, and nothing imports it."""
 
 import argparse
 import sys

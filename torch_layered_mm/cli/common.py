@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends import backend
 from ..backends.gpu import devices
-from ..call.call import ACTIVATIONS
+from ..call.activations import ACTIVATIONS
 from ..errors import InvalidInputError, UnavailableError
 from ..models import load_pretrained
 from ..plan.target.device import Device
@@ -25,8 +24,8 @@ class KernelHost(NamedTuple):
 
 def kernel_host() -> KernelHost:
     """The GPU, else a Triton driver that runs compiled code on CPU tensors, else the interpreter."""
-    if torch.cuda.is_available():
-        return _host("auto", torch.device("cuda", torch.cuda.current_device()))
+    if gpu := devices.current_gpu():
+        return _host("auto", gpu)
     try:
         return _host("triton", torch.device("cpu"))
     except UnavailableError:
@@ -34,8 +33,7 @@ def kernel_host() -> KernelHost:
 
 
 def _host(name: str, device: torch.device) -> KernelHost:
-    with backend(name):
-        return KernelHost(name, device, devices.launcher_for(device).device)
+    return KernelHost(name, device, devices.launcher_for(device, name).device)
 
 
 def add_case_options(parser: argparse.ArgumentParser) -> None:

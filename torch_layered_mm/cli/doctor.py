@@ -10,9 +10,8 @@ import torch
 from ..backends import backend, current_backend
 from ..backends.cpu import planner
 from ..backends.gpu import tuning_table
-from ..call.strategy import ALGORITHMS
+from ..call.algorithms import ALGORITHMS
 from ..errors import LayeredError, UnavailableError
-from ..op import mm
 from ..plan.target.compiler_faults import FAULTS
 from ..plan.target.device import Device
 from ..tuning.cases import Case, expected, is_right, make_call
@@ -23,9 +22,10 @@ SUMMARY = "Print the versions and the device, and check the kernels for exact re
 
 _SCHEMES = ("int4-g128", "uint4-g128", "int2-g64", "int8-channel", "e4m3-channel", "mxfp4", "nvfp4", "nf4-g64")
 CHECKS = [
+    (Case(130, 40, 200), "auto"),
     *(
-        (Case(9 if "unit" in name or name == "naive" else 1 if "vecmat" in name else 130, 40, 200), name)
-        for name in ALGORITHMS
+        (Case(130 if tile.is_matrix else 1 if tile.is_vector else 9, 40, 200), name)
+        for name, tile, *_ in ALGORITHMS.values()
     ),
     *((Case(33, 72, 160, dtype), None) for dtype in (torch.float16, torch.float32, torch.int8, torch.float8_e4m3fn)),
     *((Case(3, 80, 576, scheme=scheme), None) for scheme in _SCHEMES),
@@ -99,21 +99,21 @@ def _version(package: str) -> str:
 
 
 def _gated(device: Device) -> Iterator[str]:
-    if not device.has_descriptors:
+    if not device.capabilities.has_descriptors:
         yield "tma and specialized: they need sm90 or later"
-    if not device.has_inline_ptx:
+    if not device.capabilities.has_inline_ptx:
         yield "inline PTX decoders: they need sm80 or later, so their plain Triton twins serve"
     for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.int8):
         if not device.multiplies(dtype):
             yield f"matrix instructions for {dtype}: the device has none, so operands are widened"
-    yield from (str(gate) for gate in FAULTS if gate.applies(device))
+    yield from (str(fault) for fault in FAULTS if fault.applies(device))
 
 
 def _verdict(case: Case, strategy: str | None, backend_name: str, device: torch.device) -> str:
     call = make_call(case, device, exact=True)._replace(strategy=strategy)
     try:
         with backend(backend_name):
-            return "ok" if is_right(mm(**call._asdict()), expected(call), case.activation) else "FAILED: wrong values"
+            return "ok" if is_right(call.run(), expected(call), case.activation) else "FAILED: wrong values"
     except Exception as error:  # a broken compiler or driver is what this command is for
         is_refusal = isinstance(error, LayeredError) and strategy in ("tma", "specialized")
         return f"{'unavailable' if is_refusal else 'FAILED'}: {error}"

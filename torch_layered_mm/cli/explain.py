@@ -18,5 +18,5 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     call = make_call(case_of(options.shape, options), "meta")._replace(strategy=options.strategy)
-    print(explain(**call._asdict(), gpu=options.gpu, compile=options.compile))
+    print(explain(*call.tensors, **call.keywords, gpu=options.gpu, compile=options.compile))
     return 0

@@ -3,7 +3,7 @@ import argparse
 from ..backends.gpu import tuning_table
 from ..errors import InvalidInputError
 from ..models import fuse_swiglu, quantize_model
-from ..tuning.tuner import current_gpu, tune_cases
+from ..tuning.tuner import gpu_to_time, tune_cases
 from ..tuning.warming import TOKENS, cases_of, checked_tokens
 from .common import DTYPES, add_case_options, case_of, load_model
 
@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
         raise InvalidInputError("--bias or --activation is given with --model; expected only swiglu, to fuse its MLPs")
     cases = [case_of(shape, options) for shape in options.shapes]
     tokens = checked_tokens(options.tokens or TOKENS)
-    device = current_gpu()
+    device = gpu_to_time()
     if options.model:
         model = load_model(options.model, DTYPES[options.dtype])
         quantize_model(model, options.scheme, activation_scheme=options.lhs_scheme)

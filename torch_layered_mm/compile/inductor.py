@@ -20,7 +20,10 @@ HOOK = "post_grad_custom_pre_pass"
 class LayeredPass(torch_private.CustomGraphPass):  # type: ignore[name-defined]
     """Rewrites a graph's products to `torch.ops.layered.mm`, and folds their epilogues into them.
 
-    It is a value for Inductor's option `post_grad_custom_pre_pass`. `after` is another such pass, to run first.
+    It is a value for Inductor's option `post_grad_custom_pre_pass`.
+
+    Args:
+        after: another such pass, to run first.
     """
 
     def __init__(self, after: Callable[[fx.Graph], None] | None = None) -> None:
@@ -41,7 +44,12 @@ class LayeredPass(torch_private.CustomGraphPass):  # type: ignore[name-defined]
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """The entry point that `torch.compile` finds. `mode` and `options` are Inductor's."""
+    """The entry point that `torch.compile` finds.
+
+    Args:
+        module, inputs: the graph and its example inputs.
+        mode, options: Inductor's.
+    """
     options = {"shape_padding": False, **(options or {})}  # padding is for cuBLAS, and would come between the nodes
     options[HOOK] = LayeredPass(after=options.get(HOOK, getattr(torch_private.inductor_config, HOOK)))
     return torch_private.Inductor(mode, options, None)(module, inputs)

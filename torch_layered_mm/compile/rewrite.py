@@ -31,7 +31,7 @@ _PRODUCTS = {
 }
 _RESHAPES = (aten.reshape.default, aten.view.default)
 
-Arguments = dict[str, Any]  # the operator's, by name, without those that are None
+Named = dict[str, Any]  # the operator's, by name, without those that are None
 
 
 def rewrite(graph: Graph) -> Counter[str]:
@@ -67,9 +67,9 @@ def _unsupported(node: Node) -> str | None:
     return None
 
 
-def _from_aten(node: Node) -> Arguments:
+def _from_aten(node: Node) -> Named:
     *added, lhs, rhs = node.args
-    arguments: Arguments = {"lhs": lhs, "rhs": rhs}
+    arguments: Named = {"lhs": lhs, "rhs": rhs}
     if added and node.kwargs.get("beta", 1) == 1:
         arguments["bias"] = added[0]
     if (alpha := node.kwargs.get("alpha", 1)) != 1:
@@ -99,7 +99,7 @@ def _fold_all(product: Node) -> list[str]:
     return folded
 
 
-def _fold_activation(chain: list[Node], arguments: Arguments) -> tuple[str, list[Node], Arguments] | None:
+def _fold_activation(chain: list[Node], arguments: Named) -> tuple[str, list[Node], Named] | None:
     if "activation" in arguments or {"bias", "residual"} <= arguments.keys():
         return None
     found = find_activation(chain[-1])
@@ -110,7 +110,7 @@ def _fold_activation(chain: list[Node], arguments: Arguments) -> tuple[str, list
     return found[0], found[1], arguments | {"activation": found[0]}
 
 
-def _fold_addition(chain: list[Node], arguments: Arguments) -> tuple[str, list[Node], Arguments] | None:
+def _fold_addition(chain: list[Node], arguments: Named) -> tuple[str, list[Node], Named] | None:
     add = _only_user(chain[-1])
     if add is None or add.target is not aten.add.Tensor or add.kwargs.get("alpha", 1) != 1:
         return None
@@ -129,7 +129,7 @@ def _fold_addition(chain: list[Node], arguments: Arguments) -> tuple[str, list[N
     if len(chain) > 1:  # the term has the shape of the reshaped product, and needs that of the product
         reshaped = _value(chain[-1]).shape
         if is_row and _same(reshaped[-1:], out.shape[-1:]):
-            shape = [-1] * min(value.dim(), out.dim(), 1)
+            shape = [-1] if value.dim() and out.dim() else []
         else:
             shape = [size if isinstance(size, int) else -1 for size in out.shape]
             if not _same(value.shape, reshaped) or shape.count(-1) > 1:
@@ -156,7 +156,7 @@ def _can_end_at(chain: list[Node], last: Node) -> bool:
     return True
 
 
-def _replace(nodes: list[Node], arguments: Arguments, shape: Any) -> Node:
+def _replace(nodes: list[Node], arguments: Named, shape: Any) -> Node:
     """Puts one call, reshaped to `shape` if that is given, in place of the last of the nodes, and erases them all."""
     last = nodes[-1]
     count = max(index for index, name in enumerate(TENSORS) if name in arguments) + 1

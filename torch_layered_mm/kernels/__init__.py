@@ -1,1 +1,4 @@
-"""The Triton parts. Each takes its config from `plan/config.py` as a constexpr, so the layering costs nothing."""
+"""The Triton parts. Each takes its config as a constexpr, so the layering costs nothing.
+
+They may import `plan.lower.config` alone.
+"""

@@ -5,8 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from . import batch, encode, epilogue, global_, readers, stage, views
-from .batch import Block
+from . import batch, encode, epilogue, global_, readers, split_k, stage, views
 
 
 def profile_name(specialization: Any) -> str:
@@ -43,18 +42,14 @@ def matmul(
         a = readers.source(lhs_data, lhs_scale, lhs_zero, strides, block.batch, block.m, sizes.m, sizes.k, LHS)
         b = readers.source(rhs_data, rhs_scale, rhs_zero, strides, block.batch, block.n, sizes.n, sizes.k, RHS)
 
-        first = block.split * sizes.slice_steps
-        last = tl.cdiv(sizes.k, BLOCK.tile.depth)
-        if BATCH.split:
-            last = tl.minimum(first + sizes.slice_steps, last)
+        first, last = split_k.steps(block, sizes, BLOCK.tile.depth, BATCH)
         if BLOCK.swap:
             total = tl.trans(global_.accumulate(b, a, first, last, BLOCK))
         else:
             total = global_.accumulate(a, b, first, last, BLOCK)
 
         if BATCH.split:
-            pointers, mask = _partials(out, block, block.split, sizes, BATCH, BLOCK.offsets)
-            tl.store(pointers, total, mask=mask)
+            split_k.store(out, total, block, sizes, BATCH, BLOCK.offsets)
         else:
             epilogue.write(
                 total, alpha, bias, residual, out, block, sizes, strides, BLOCK.epilogue, BLOCK.epilogue.pieces
@@ -72,13 +67,9 @@ def reduce(
     strides: tl.tuple,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Sums the slices of a split K in their order, so that every run gives the same bits."""
+    """Finishes a product whose K was split."""
     block = batch.block(0, sizes, CONFIG.batch)
-    total = tl.zeros((CONFIG.batch.block_m, CONFIG.batch.block_n), partials.dtype.element_ty)
-    for first in range(0, sizes.splits, 8):
-        for offset in tl.static_range(8):  # unrolled, so that the loads are in flight together
-            pointers, mask = _partials(partials, block, first + offset, sizes, CONFIG.batch, CONFIG.offsets)
-            total += tl.load(pointers, mask=mask & (first + offset < sizes.splits), other=0)
+    total = split_k.total(partials, block, sizes, CONFIG.batch, CONFIG.offsets)
     epilogue.write(total, alpha, bias, residual, out, block, sizes, strides, CONFIG.epilogue, 1)
 
 
@@ -129,14 +120,3 @@ def quantize(
         values = views.load(source, (row, k), end, ROWS, CHUNK, CONFIG.x).to(tl.float32)
         encoded = encode.codes(values, scales.to(tl.float32), CONFIG)
         views.store(views.matrix(codes, strides, 0, CONFIG.codes), (row, k), end, encoded, CONFIG.codes)
-
-
-@triton.jit
-def _partials(
-    base: tl.tensor, block: Block, split: tl.tensor, sizes: tl.tuple, BATCH: tl.constexpr, OFFSETS: tl.constexpr
-) -> tl.tuple:
-    """The pointers and the mask of a block in the contiguous (batches, splits, M, N) partial sums."""
-    rows = block.m + tl.arange(0, BATCH.block_m)[:, None]
-    cols = block.n + tl.arange(0, BATCH.block_n)[None, :]
-    first_row = (tl.cast(block.batch, OFFSETS) * sizes.splits + split) * sizes.m
-    return base + (first_row + rows) * sizes.n + cols, (rows < sizes.m) & (cols < sizes.n)

@@ -35,8 +35,7 @@ def write(
         if EPILOGUE.bias is not None:
             y += _term(bias, y, block, start, end, strides, EPILOGUE.bias)
         y = activate(y, EPILOGUE.activation)
-        if EPILOGUE.activation == "swiglu":
-            start, end = (block.m, block.n // 2), (sizes.m, sizes.n // 2)
+        start, end = (block.m, block.n // EPILOGUE.sums_per_output), (sizes.m, sizes.n // EPILOGUE.sums_per_output)
         if EPILOGUE.residual is not None:
             y += _term(residual, y, block, start, end, strides, EPILOGUE.residual)
 

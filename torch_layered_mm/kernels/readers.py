@@ -28,7 +28,10 @@ class Fetched(NamedTuple):
 
 @triton.jit
 def describe(data: tl.tensor, strides: tl.tuple, rows: tl.tensor, sizes: tl.tuple, READER: tl.constexpr) -> tl.tensor:
-    """Builds a descriptor on the device, once for the program, where the reader wants one."""
+    """Builds a descriptor on the device, once for the program, where the reader wants one.
+
+    Warp specialization does: with host descriptors, Triton 3.6 to 3.8 crash on Hopper.
+    """
     if READER.kind == "device_tma":
         VIEW: tl.constexpr = READER.data
         OUTER: tl.constexpr = (READER.depth if READER.transposed else READER.rows) // VIEW.row.covers

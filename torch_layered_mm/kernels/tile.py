@@ -12,7 +12,7 @@ def zeros(TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply(total: tl.tensor, left: tl.tensor, right: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    if TILE.kind == "dot":
+    if TILE.kind == "dot":  # one for each K step: on Blackwell two through one accumulator are wrong (triton#10821)
         return tl.dot(
             left,
             tl.trans(right),

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..call.call import ACTIVATIONS
+from ..call.activations import check_activation, sums_per_output
 from ..call.strategy import Strategy
 from ..errors import InvalidInputError
 from ..op.shortcut import shortcut
@@ -73,10 +73,11 @@ def checked_options(
     activation_scheme: Scheme | str | None = None,
     strategy: Strategy | str | None = None,
 ) -> dict[str, str | None]:
-    if activation is not None and activation not in ACTIVATIONS:
-        raise InvalidInputError(f"activation is {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
-    if activation == "swiglu" and out_features % 2:
-        raise InvalidInputError(f"activation is 'swiglu' and out_features is {out_features}; expected an even number")
+    check_activation(activation)
+    if out_features % sums_per_output(activation):
+        raise InvalidInputError(
+            f"activation is {activation!r} and out_features is {out_features}; expected an even number"
+        )
     scheme = None if activation_scheme is None else Scheme.parse(activation_scheme, "activation_scheme")
     if scheme is not None and (scheme.mn or len(scheme.block) > 2):
         raise InvalidInputError(f"activation_scheme is {scheme}; expected no -mn and no batch blocks, as inputs vary")

@@ -1,4 +1,7 @@
-"""`torch.ops.layered.mm`, and what PyTorch needs to know about it. Importing this package registers it."""
+"""`torch.ops.layered.mm`, and what PyTorch needs to know about it. Importing this package registers it.
+
+It may import `backends`.
+"""
 
 from . import aot_inductor, autocast, flops, sharding, vmap  # noqa: F401
 from .front import mm

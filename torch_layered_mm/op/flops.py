@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call.call import Call
-from ..quant.decode import values_shape
-from ..quant.scheme import Scheme
+from ..call.activations import sums_per_output
+from ..call.call import NAMES, Call
+from ..call.checks import logical_shape
+from .gradients.scale_grads import nested
 
 
 def register() -> None:
@@ -19,11 +20,11 @@ def register() -> None:
 
 
 def _mm(*tensors: Any, out_val: Tensor, **options: Any) -> int:
-    call = Call(*tensors, **options)
-    lhs = call.operand("lhs")
-    k = lhs.data.shape[-1] * (1 if lhs.scheme is None or lhs.scheme.mn else lhs.scheme.num_quants(lhs.data.dtype))
-    return 2 * k * math.prod(out_val.shape) * (2 if call.activation == "swiglu" else 1)
+    call = Call.of(*tensors, **options)
+    k = logical_shape(call.lhs, -1, NAMES["lhs"])[-1]
+    return 2 * k * math.prod(out_val.shape) * sums_per_output(call.epilogue.activation)
 
 
-def _scale_grads(grad: Tensor, codes: Tensor, *rest: Any, out_val: Any) -> int:
-    return 2 * math.prod(grad.shape) * values_shape(codes, Scheme.parse(rest[5]))[-1]
+def _scale_grads(*arguments: Any, out_val: Any) -> int:
+    grad, operand, *_ = nested(*arguments)
+    return 2 * math.prod(grad.shape) * operand.shape[-1]

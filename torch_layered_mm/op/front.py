@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call.call import TENSORS, Call
+from ..call.call import NAMES, SIDES, TENSORS, Arguments, Call
 from ..call.strategy import Strategy
 from ..errors import InvalidConfigError, InvalidInputError
 from ..quant.dtypes import FLOATS, INTEGERS, wide
 from ..quant.scheme import Scheme
-from .library import MM
 from .shortcut import shortcut
 
 _TEXT = (str, type(None))
@@ -36,27 +35,35 @@ def mm(
     """Returns `activation(alpha * (lhs @ rhs) + bias) + residual`, with `torch.matmul`'s shapes.
 
     It is `torch.ops.layered.mm`, and also takes a number for `alpha` and `Scheme` and `Strategy` objects.
-    An operand is dense, a `QuantizedTensor`, or packed codes with their scheme, scale and zero.
+
+    Args:
+        lhs: (*batch, M, K) or (K,). It is dense, a `QuantizedTensor`, or packed codes that come with a scheme.
+        rhs: (*batch, K, N) or (K,), of the same three kinds. A layer's weight is given as `weight.T`.
+        bias: added before the activation. It broadcasts to the product's shape.
+        lhs_scale, rhs_scale: one for each block of packed codes, as (*batch, M, groups) and (*batch, groups, N).
+        lhs_zero, rhs_zero: the zero points of `uint` codes. They broadcast to the scale's shape.
+        alpha: multiplies the product, to whose shape it broadcasts.
+        residual: added after the activation. It broadcasts to the output's shape.
+        lhs_scheme, rhs_scheme: how packed codes are decoded, such as `int4-g128`.
+        activation: `relu`, `gelu`, `gelu_tanh`, `silu` or `swiglu`, which pairs neighbouring columns and so halves N.
+        out_dtype: by default that of a dense float operand, int32 for integers of up to 32 bits, else bfloat16.
+        strategy: an algorithm and its options, such as `auto:precision=int8`. What it leaves out is inferred.
     """
     if lhs_scale is rhs_scale is lhs_zero is rhs_zero is alpha is residual is lhs_scheme is rhs_scheme is None:
         if out_dtype is None and type(activation) in _TEXT and type(strategy) in _TEXT:
             if (result := shortcut(lhs, rhs, bias, activation, strategy, False)) is not None:
                 return result
-    call = typed_call(
+    return typed_call(
         lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, residual,
         lhs_scheme, rhs_scheme, activation, out_dtype, strategy,
-    )  # fmt: skip
-    return MM(
-        *call[: len(TENSORS)], lhs_scheme=call.lhs_scheme, rhs_scheme=call.rhs_scheme,
-        activation=activation, out_dtype=out_dtype, strategy=call.strategy,
-    )  # fmt: skip
+    ).run()  # fmt: skip
 
 
 def typed_call(*args: Any, **kwargs: Any) -> Call:
     """`mm`'s arguments as the operator's. The dispatcher would refuse a wrong type too, but with no `LayeredError`."""
-    given: Any = Call(*args, **kwargs)
+    given: Any = Arguments(*args, **kwargs)
     for name, tensor in zip(TENSORS, given, strict=False):
-        if not isinstance(tensor, Tensor) and name != "alpha" and (tensor is not None or name in ("lhs", "rhs")):
+        if not isinstance(tensor, Tensor) and name != "alpha" and (tensor is not None or name in SIDES):
             raise _wrong_type(name, tensor, "a tensor")
     if given.activation is not None and not isinstance(given.activation, str):
         raise _wrong_type("activation", given.activation, "a string")
@@ -72,11 +79,8 @@ def typed_call(*args: Any, **kwargs: Any) -> Call:
         strategy = str(strategy)
     elif strategy is not None and not isinstance(strategy, str):
         raise InvalidConfigError(f"strategy is a {type(strategy).__name__}; expected a string or a Strategy")
-    return Call(
-        given.lhs, given.rhs, given.bias, given.lhs_scale, given.rhs_scale, given.lhs_zero, given.rhs_zero,
-        alpha, given.residual, _scheme_text("lhs_scheme", given.lhs_scheme),
-        _scheme_text("rhs_scheme", given.rhs_scheme), given.activation, given.out_dtype, strategy,
-    )  # fmt: skip
+    schemes = {NAMES[side].scheme: _scheme_text(side, getattr(given, NAMES[side].scheme)) for side in SIDES}
+    return Call.of(**{**given._asdict(), **schemes, "alpha": alpha, "strategy": strategy})
 
 
 def _alpha_tensor(
@@ -95,11 +99,11 @@ def _alpha_tensor(
     return torch.full((), alpha, dtype=dtype, device=device)
 
 
-def _scheme_text(name: str, scheme: Scheme | str | None) -> str | None:
+def _scheme_text(side: str, scheme: Scheme | str | None) -> str | None:
     if scheme is None or isinstance(scheme, str):
         return scheme
     if not isinstance(scheme, Scheme):
-        raise _wrong_type(name, scheme, "a string or a Scheme")
+        raise _wrong_type(NAMES[side].scheme, scheme, "a string or a Scheme")
     return str(scheme)
 
 

@@ -21,9 +21,9 @@ SCHEMA = (
 
 def _fake(*tensors: Any, **options: Any) -> Tensor:
     enter_cache_key()  # every trace passes here before its key is computed
-    call = Call(*tensors, **options)
-    signature = check(call)
-    return call.lhs.new_empty(signature.out_shape, dtype=signature.out_dtype)
+    call = Call.of(*tensors, **options)
+    checked = check(call)
+    return call.lhs.data.new_empty(checked.out_shape, dtype=checked.out_dtype)
 
 
 library = torch.library.Library("layered", "FRAGMENT")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call.call import TENSORS, Call
+from ..call.call import SIDES, SLOTS, TENSORS, Call
 from ..call.checks import check
 from .library import MM, library
 
@@ -23,23 +23,22 @@ def _vmap(info: Any, in_dims: tuple[int | None, ...], *tensors: Any, **options: 
     example: dict[str, Any] = {
         name: _one_example(tensor) if name in mapped else tensor for name, tensor in given.items()
     }
-    rank = len(check(Call(**example, **options)).batch) + 2
+    rank = len(check(Call.of(**example, **options)).batch) + 2
     lhs_vector, rhs_vector = example["lhs"].dim() == 1, example["rhs"].dim() == 1
 
     for name, tensor in given.items():
         # Every argument gains the axes that a 1-D operand drops, so that the mapped one isn't taken for them.
         dims = example[name].dim()
-        if rhs_vector and dims > 0 and not name.startswith("lhs"):
+        if rhs_vector and dims > 0 and SLOTS[name].owner != "lhs":
             tensor, dims = tensor.unsqueeze(-1), dims + 1
-        if lhs_vector and dims > 0 and not name.startswith("rhs"):
+        if lhs_vector and dims > 0 and SLOTS[name].owner != "rhs":
             tensor, dims = tensor.unsqueeze(-2), dims + 1
         given[name] = tensor[(slice(None), *(None,) * (rank - dims))] if name in mapped else tensor
 
     # Only an operand may enlarge the product, and only its own data may enlarge an operand.
-    for side in ("lhs", "rhs"):
-        needs_batch = any(name.startswith(side) for name in mapped)
-        if side == "lhs" and not any(name.startswith("rhs") for name in mapped):
-            needs_batch = True
+    owners = {SLOTS[name].owner for name in mapped}
+    for side in SIDES:
+        needs_batch = side in owners or (side == "lhs" and "rhs" not in owners)
         if needs_batch and side not in mapped:
             data = given[side]
             given[side] = data.expand(info.batch_size, *(1,) * (rank - data.dim()), *data.shape)

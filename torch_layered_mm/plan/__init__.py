@@ -1,1 +1,4 @@
-"""From the arguments of a call to a plan for a device. Pure: nothing here imports Triton or touches a GPU."""
+"""From a checked call to launches for a device, with no Triton and no GPU. It may import `call`.
+
+`planner.py` is the way in. Each of `target`, `problem`, `select` and `lower` imports only those before it.
+"""

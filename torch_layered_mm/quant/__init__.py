@@ -1,1 +1,1 @@
-"""Quantization schemes, and their encoding and decoding in plain PyTorch."""
+"""Formats, schemes, and encoding and decoding in plain PyTorch. It imports no other package of ours."""

@@ -1,15 +1,15 @@
 """Encoding in PyTorch operations, a slab at a time. Every tensor here is laid out as (*batch, free, K)."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .decode import decode_scale
 from .dtypes import E8M0, FLOATS, wide
 from .packing import pack
-from .rounding import code_range, round_codes, round_scale_up, round_values
+from .parts import Parts
+from .scales import decode_scale, round_scale_up
 from .scheme import Scheme
 from .windows import Runs, Window, reduce_to, slab_size, windows
 
@@ -35,18 +35,11 @@ class Recipe(NamedTuple):
         return self.scale_dtype == torch.float8_e4m3fn
 
 
-class Encoded(NamedTuple):
-    codes: Tensor
-    scale: Tensor
-    zero: Tensor | None = None
-    global_scale: Tensor | None = None
-
-
-def allocate(x: Tensor, recipe: Recipe) -> Encoded:
+def allocate(x: Tensor, recipe: Recipe) -> Parts:
     """Uninitialized parts with the shapes, dtypes and strides that `encode` gives."""
     scheme = recipe.scheme
     shape = list(x.shape)
-    shape[-2 if scheme.mn else -1] //= scheme.num_quants(recipe.store)
+    shape[scheme.packed_dim] //= scheme.num_quants(recipe.store)
 
     def empty(shape: list[int] | tuple[int, ...], dtype: torch.dtype, along_free: bool) -> Tensor:
         if along_free:
@@ -54,23 +47,26 @@ def allocate(x: Tensor, recipe: Recipe) -> Encoded:
         return x.new_empty(shape, dtype=dtype)
 
     blocks = scheme.scale_shape(x.shape)
-    return Encoded(
+    return Parts(
         empty(shape, recipe.store, scheme.mn),
         empty(blocks, recipe.scale_dtype, True),
         empty(blocks, torch.uint8, True) if scheme.format.has_zero else None,
         x.new_empty((), dtype=torch.float32) if recipe.has_global_scale else None,
+        order=None,
+        scheme=scheme,
+        k_dim=-1,
     )
 
 
-def encode(x: Tensor, recipe: Recipe) -> Encoded:
+def encode(x: Tensor, recipe: Recipe) -> Parts:
     """Quantizes without synchronizing. A block that holds NaN or inf gets a scale that is not finite."""
     encoder = _Encoder(x, recipe)
     scale, zero = encoder.best_scales()
-    codes = pack(encoder.codes(scale, zero), recipe.scheme.format.bits, -2 if recipe.scheme.mn else -1, recipe.store)
+    codes = pack(encoder.codes(scale, zero), recipe.scheme.format.bits, recipe.scheme.packed_dim, recipe.store)
     result = allocate(x, recipe)
-    for target, part in zip(result, (codes, scale, zero, encoder.global_scale), strict=True):
-        if target is not None and part is not None:
-            target.copy_(part)
+    found: dict[str, Any] = {"codes": codes, "scale": scale, "zero": zero, "global_scale": encoder.global_scale}
+    for name, target in result.tensors().items():
+        target.copy_(found[name])
     return result
 
 
@@ -96,7 +92,7 @@ class _Encoder:
     def __init__(self, x: Tensor, recipe: Recipe) -> None:
         self.x, self.recipe, self.format = x, recipe, recipe.scheme.format
         self.dtype = wide(x.dtype)
-        self.bottom, self.top = code_range(self.format, recipe.symmetric_range)
+        self.bottom, self.top = self.format.range(recipe.symmetric_range)
         self.low, self.high = self._ranges()
         self.global_scale: Tensor | None = None
         if recipe.has_global_scale:
@@ -134,19 +130,13 @@ class _Encoder:
         low, high = (-self.high, -self.low) if candidate.mirrored else (self.low, self.high)
         return torch.maximum(divide(high, self.top + candidate.overhang), divide(low, self.bottom - candidate.overhang))
 
-    def _plain_candidates(self) -> Iterator[_Candidate]:
-        yield _Candidate()
-        if self.bottom < -self.top and self.format.bits < 8:
-            yield _Candidate(overhang=0.5)  # the finest step that leaves every error within half a step
-        if self.format.has_zero and self.format.bits < 8:
-            yield _Candidate(overhang=0.45)  # the same, but clear of a tie when the zero point is rounded
-        if self.format.name == "e2m1":  # the next scale down; for E8M0, the one that the MX specification picks
-            yield _Candidate(overhang=1.999 if self.recipe.scale_dtype in E8M0 else 0.75)
+    def _plain_candidates(self) -> list[_Candidate]:
+        overhangs = self.format.overhangs(self.recipe.symmetric_range, self.recipe.scale_dtype in E8M0)
+        return [_Candidate(overhang=overhang) for overhang in (0.0, *overhangs)]
 
     def _searched_candidates(self) -> Iterator[_Candidate]:
-        even = self.format.kind in ("signed", "unsigned")
-        first, last = _SEARCH_RANGES[self.format.bits] if even else _SEARCH_RANGE_UNEVEN
-        lopsided = self.bottom < -self.top or self.format.name == "nf4"
+        first, last = _SEARCH_RANGES[self.format.bits] if self.format.is_integer else _SEARCH_RANGE_UNEVEN
+        lopsided = self.format.is_lopsided(self.recipe.symmetric_range)
         for step in range(_SEARCH_STEPS):
             factor = first + (last - first) * step / (_SEARCH_STEPS - 1)
             yield _Candidate(factor)
@@ -157,7 +147,7 @@ class _Encoder:
         wanted = self._wanted(candidate)
         if self.global_scale is not None:
             wanted = wanted / self.global_scale
-        elif self.recipe.scale_dtype not in E8M0:  # every format has the codes 1 and -1, so a constant is exact
+        elif self.recipe.scale_dtype not in E8M0 and self.format.has_units:  # a constant block is then exact
             fits = self.high.abs() <= torch.finfo(self.recipe.scale_dtype).max
             wanted = torch.where((self.low == self.high) & fits, self.high.abs(), wanted)
         scale = round_scale_up(wanted, self.recipe.scale_dtype)
@@ -198,7 +188,7 @@ class _Encoder:
         for _, runs, values in self._slabs():
             scaled = values / runs.select(step)
             zeros = None if zero is None else runs.select(zero).to(self.dtype)
-            powers = round_values(scaled.clone(), zeros, self.format, self.recipe.symmetric_range).sub_(scaled)
+            powers = self.format.round(scaled.clone(), zeros, self.recipe.symmetric_range).sub_(scaled)
             for target in map(runs.select, errors):
                 target += reduce_to(target.shape, powers.square_(), torch.sum)
         ratio = step / unit
@@ -211,6 +201,6 @@ class _Encoder:
         codes = self.x.new_empty(self.x.shape, dtype=torch.uint8)
         for window, runs, values in self._slabs():
             zeros = None if zero is None else runs.select(zero).to(self.dtype)
-            rounded = round_codes(values / runs.select(step), zeros, self.format, self.recipe.symmetric_range)
+            rounded = self.format.encode(values / runs.select(step), zeros, self.recipe.symmetric_range)
             runs.split(codes[window]).copy_(rounded)
         return codes

@@ -1,29 +1,184 @@
-"""The table of value formats: what the bits of one code mean."""
+"""The value formats: what the bits of one code mean. A kind of format is a class, and a format is a row of `FORMATS`.
 
+Each backend has one table from a kind to its decoder.
+"""
+
+import abc
+import itertools
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar
 
 import torch
+from torch import Tensor
+
+from .packing import unpack
 
 
 @dataclass(frozen=True)
-class Format:
+class Format(abc.ABC):
+    """In `encode` and `round`, `scaled` is values over their scale, and is overwritten."""
+
     name: str
     bits: int
-    kind: Literal["signed", "unsigned", "float", "table"]
-    largest: float
     dtype: torch.dtype | None = None  # a dtype besides uint8 and int32 in which the codes may be given
-    table: tuple[float, ...] = ()  # the value of each code, for the kind "table"
+    table: tuple[float, ...] = ()  # the value of each code, where no rule gives it
 
-    @property
-    def has_zero(self) -> bool:
-        return self.kind == "unsigned"
+    kind: ClassVar[str]
+    has_zero: ClassVar[bool] = False  # a zero point
+    is_integer: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def range(self, symmetric: bool = False) -> tuple[float, float]:
+        """The least and the greatest value that quantizing gives a code."""
+
+    @abc.abstractmethod
+    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        """The number that each code stands for, as a new tensor. Codes are packed along `dim`."""
+
+    @abc.abstractmethod
+    def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        """The nearest code, with ties to even, as one uint8 each."""
+
+    @abc.abstractmethod
+    def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        """The number that the nearest code stands for, less the zero point."""
+
+    def overhangs(self, symmetric: bool, power_of_two_scale: bool) -> tuple[float, ...]:
+        """How far a block may reach past the last codes, in each of the scales that are worth trying on it."""
+        return ()
+
+    def is_lopsided(self, symmetric: bool) -> bool:
+        """Whether a negative scale gives other values than a positive one."""
+        return False
 
     @property
     def is_inexact(self) -> bool:
         """Whether a 16-bit float must round some of its values, as it must nf4's."""
         return any(math.frexp(value)[0] * 2**8 % 1 for value in self.table)
+
+    @property
+    def has_units(self) -> bool:
+        """Whether there are codes for 1 and -1, with which a constant block is exact."""
+        return not self.table or {1, -1} <= set(self.table)
+
+    @property
+    def zero_bits_are_zero(self) -> bool:
+        return not self.has_zero and not any(self.table[:1])
+
+
+class Signed(Format):
+    kind, is_integer = "signed", True
+
+    def range(self, symmetric: bool = False) -> tuple[float, float]:
+        top = 2 ** (self.bits - 1) - 1
+        return -top if symmetric else -top - 1, top
+
+    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        return unpack(words, self.bits, dim, signed=True).to(dtype)
+
+    def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        return self.round(scaled, zero, symmetric).to(torch.int8).view(torch.uint8)
+
+    def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        return scaled.round_().clamp_(*self.range(symmetric))
+
+    def overhangs(self, symmetric: bool, power_of_two_scale: bool) -> tuple[float, ...]:
+        # The finest step that leaves every error within half a step.
+        return (0.5,) if self.bits < 8 and not symmetric else ()
+
+    def is_lopsided(self, symmetric: bool) -> bool:
+        return not symmetric
+
+
+class Unsigned(Format):
+    kind, is_integer, has_zero = "unsigned", True, True
+
+    def range(self, symmetric: bool = False) -> tuple[float, float]:
+        return 0, 2**self.bits - 1
+
+    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        return unpack(words, self.bits, dim).to(dtype)
+
+    def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        return self._codes(scaled, zero).to(torch.uint8)
+
+    def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        assert zero is not None
+        return self._codes(scaled, zero).sub_(zero)
+
+    def overhangs(self, symmetric: bool, power_of_two_scale: bool) -> tuple[float, ...]:
+        return (0.45,) if self.bits < 8 else ()  # half a step, but clear of a tie when the zero point is rounded
+
+    def _codes(self, scaled: Tensor, zero: Tensor | None) -> Tensor:
+        assert zero is not None
+        return scaled.round_().add_(zero).clamp_(*self.range())
+
+
+class Float(Format):
+    """One of PyTorch's own float dtypes."""
+
+    kind = "float"
+    dtype: torch.dtype
+
+    def range(self, symmetric: bool = False) -> tuple[float, float]:
+        return torch.finfo(self.dtype).min, torch.finfo(self.dtype).max
+
+    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        codes = unpack(words, self.bits, dim)
+        if not codes.is_cpu:
+            return codes.view(self.dtype).to(dtype)
+        table = torch.arange(256, dtype=torch.uint8, device="cpu").view(self.dtype).to(dtype)  # beats ATen's cast
+        return _look_up(table, codes, dim)
+
+    def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        return scaled.clamp_(*self.range()).to(self.dtype).view(torch.uint8)
+
+    def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        return scaled.clamp_(*self.range()).to(self.dtype).to(scaled.dtype)
+
+
+class LookUp(Format):
+    """Any 16 values."""
+
+    kind = "table"
+
+    def range(self, symmetric: bool = False) -> tuple[float, float]:
+        return min(self.table), max(self.table)
+
+    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        table = torch.tensor(self.table, dtype=dtype, device=words.device)
+        return _look_up(table, unpack(words, self.bits, dim), dim)
+
+    def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        codes, index = self._nearest(scaled)
+        return scaled.new_tensor(codes, dtype=torch.uint8)[index]
+
+    def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
+        codes, index = self._nearest(scaled)
+        return scaled.new_tensor([self.table[code] for code in codes])[index]
+
+    def is_lopsided(self, symmetric: bool) -> bool:
+        return any(-value not in self.table for value in self.table)
+
+    def _nearest(self, scaled: Tensor) -> tuple[list[int], Tensor]:
+        """The codes in the order of their values, and the place among them of each nearest value."""
+        codes = [self.table.index(value) for value in sorted(set(self.table))]
+        pairs = list(itertools.pairwise(codes))
+        middles = scaled.new_tensor([(self.table[below] + self.table[above]) / 2 for below, above in pairs])
+        ties = scaled.new_tensor([math.inf if below % 2 == 0 else -math.inf for below, _ in pairs])
+        bounds = torch.minimum(middles, torch.nextafter(middles, ties))  # a tie goes up if the code below is odd
+        return codes, torch.bucketize(scaled.contiguous(), bounds, out_int32=True)
+
+
+class E2M1(LookUp):
+    def overhangs(self, symmetric: bool, power_of_two_scale: bool) -> tuple[float, ...]:
+        return (1.999 if power_of_two_scale else 0.75,)  # the next scale down, which the MX specification picks
+
+
+def _look_up(table: Tensor, codes: Tensor, dim: int) -> Tensor:
+    index = codes.movedim(dim, -1).to(torch.int32)
+    return table.index_select(0, index.flatten()).view(index.shape).movedim(-1, dim)
 
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -36,18 +191,18 @@ _NF4 = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
 
-FORMATS = {
-    entry.name: entry
-    for entry in (
-        Format("int8", 8, "signed", 127, torch.int8),
-        Format("int4", 4, "signed", 7),
-        Format("int2", 2, "signed", 1),
-        Format("uint8", 8, "unsigned", 255),
-        Format("uint4", 4, "unsigned", 15),
-        Format("uint2", 2, "unsigned", 3),
-        Format("e4m3", 8, "float", 448, torch.float8_e4m3fn),
-        Format("e5m2", 8, "float", 57344, torch.float8_e5m2),
-        Format("e2m1", 4, "table", 6, torch.float4_e2m1fn_x2, _E2M1 + tuple(-value for value in _E2M1)),
-        Format("nf4", 4, "table", 1, table=_NF4),
+FORMATS: dict[str, Format] = {
+    format.name: format
+    for format in (
+        Signed("int8", 8, torch.int8),
+        Signed("int4", 4),
+        Signed("int2", 2),
+        Unsigned("uint8", 8),
+        Unsigned("uint4", 4),
+        Unsigned("uint2", 2),
+        Float("e4m3", 8, torch.float8_e4m3fn),
+        Float("e5m2", 8, torch.float8_e5m2),
+        E2M1("e2m1", 4, torch.float4_e2m1fn_x2, _E2M1 + tuple(-value for value in _E2M1)),
+        LookUp("nf4", 4, table=_NF4),
     )
 }

@@ -8,16 +8,23 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..integers import cdiv
+from ..integers import block_count, cdiv
 from ..torch_private import is_tracing
-from .decode import dequantize
 from .dtypes import wide
+from .operand import Operand
 from .packing import pack, unpack
 from .scheme import Scheme
 from .windows import Window, broadcast, slab_size, whole, windows
 
-PART_NAMES = ("codes", "scale", "zero", "global_scale", "order")
-_FACTORS = PART_NAMES[1:4]  # the parts that may broadcast
+# What one element of each part covers: a word of values, a scale's block, all of a row's K, or one position of K.
+COVERS = {"codes": "word", "scale": "block", "zero": "block", "global_scale": "row", "order": "position"}
+PART_NAMES = tuple(COVERS)
+FACTORS = tuple(name for name in COVERS if COVERS[name] in ("block", "row"))  # these may broadcast, and be trained
+
+
+def other_dim(dim: int) -> int:
+    """Of the last two dimensions, -1 and -2."""
+    return -1 if dim == -2 else -2
 
 
 def refusal(what: str) -> InvalidInputError:
@@ -52,8 +59,13 @@ class Parts(NamedTuple):
         """The block along each of the tensor's axes."""
         return self._swap(self.scheme.blocks(max(self.rank, 2)))[-self.rank :]
 
+    @property
+    def operand(self) -> Operand:
+        """What the operator takes of it."""
+        return Operand(self.codes, self.scale, self.zero, str(self.scheme))
+
     def per_word(self, axis: int) -> int:
-        packed = self.rank + (-3 - self.k_dim if self.scheme.mn else self.k_dim)
+        packed = self.rank + (other_dim(self.k_dim) if self.scheme.mn else self.k_dim)
         return self.scheme.num_quants(self.codes.dtype) if axis == packed else 1
 
     def _swap(self, sizes: Sequence[int]) -> tuple[int, ...]:
@@ -77,20 +89,20 @@ class Parts(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Parts":
         """Applies a function to every tensor."""
-        tensors: dict[str, Any] = {name: getattr(self, name) for name in PART_NAMES}
-        return self._replace(**{name: part if part is None else function(part) for name, part in tensors.items()})  # type: ignore[arg-type]
+        mapped: dict[str, Any] = {name: function(part) for name, part in self.tensors().items()}
+        return self._replace(**mapped)
 
     def map_axes(self, function: Callable[[str, Tensor], Tensor]) -> "Parts":
         """Applies a function to each part that has the tensor's axes, with its name, at the tensor's rank."""
-        parts = {name: getattr(self, name) for name in ("codes", *_FACTORS)}
-        shaped = {name: part for name, part in parts.items() if part is not None and part.dim() > 0}
-        return self._replace(**{name: function(name, self._lift(part)) for name, part in shaped.items()})  # type: ignore[arg-type]
+        shaped = {name: part for name, part in self.tensors().items() if part is not self.order and part.dim() > 0}
+        mapped: dict[str, Any] = {name: function(name, self._lift(part)) for name, part in shaped.items()}
+        return self._replace(**mapped)
 
     def _lift(self, part: Tensor) -> Tensor:
         return part if part.dim() == self.rank else part[(None,) * (self.rank - part.dim())]
 
     def transposed(self) -> "Parts":
-        return self.map_axes(lambda _, part: part.mT)._replace(k_dim=-3 - self.k_dim)
+        return self.map_axes(lambda _, part: part.mT)._replace(k_dim=other_dim(self.k_dim))
 
     def narrowed(self, axis: int, start: int, stop: int) -> "Parts":
         """Views of a range of an axis. The cuts lie between blocks and between words."""
@@ -106,7 +118,7 @@ class Parts(NamedTuple):
 
         def narrow(name: str, part: Tensor) -> Tensor:
             unit = self._unit(name, axis)
-            if not unit or (part.shape[axis] == 1 and name != "codes" and (start < stop or size > unit)):
+            if not unit or (part.shape[axis] == 1 and name in FACTORS and (start < stop or size > unit)):
                 return part
             first, last = cdiv(start, unit), cdiv(stop, unit)
             return part.narrow(axis, first, last - first)
@@ -116,15 +128,16 @@ class Parts(NamedTuple):
 
     def _unit(self, name: str, axis: int) -> int:
         """How many positions of an axis one element of a part covers, or 0 for all."""
-        return self.per_word(axis) if name == "codes" else 1 if name == "global_scale" else self.blocks[axis]
+        units = {"word": self.per_word(axis), "block": self.blocks[axis], "row": int(axis != self.k_axis)}
+        return units[COVERS[name]]
 
-    def _count(self, name: str, axis: int) -> int:
-        unit = self._unit(name, axis)
-        return (self.shape[axis] + unit - 1) // unit if unit else 1
+    def extents(self, name: str, shape: Sequence[int]) -> list[int]:
+        """The sizes of a part, when it isn't broadcast, for values of this shape."""
+        return [block_count(size, self._unit(name, axis)) for axis, size in enumerate(shape)]
 
     def with_exact_scale(self) -> "Parts":
         """Scales may broadcast along batch axes only."""
-        matrix = [self._count("scale", axis) for axis in range(self.rank)][-2:]
+        matrix = self.extents("scale", self.shape)[-2:]
         scale = self._lift(self.scale)
         return self._replace(scale=scale.expand(*scale.shape[:-2], *matrix))
 
@@ -135,7 +148,7 @@ class Parts(NamedTuple):
             return self
 
         def repeat(name: str, part: Tensor) -> Tensor:
-            if name not in ("scale", "zero") or part.shape[axis] == 1:
+            if COVERS[name] != "block" or part.shape[axis] == 1:
                 return part
             return part.index_select(axis, torch.arange(size, device=part.device) // block)
 
@@ -185,8 +198,7 @@ class Parts(NamedTuple):
 
     def values(self, dtype: torch.dtype, window: Window) -> Tensor:
         """A window of the stored values of a (*batch, free, K) tensor."""
-        zero = None if self.zero is None else self._lift(self.zero)
-        values = dequantize(self.codes, self._lift(self.scale), zero, self.scheme, dtype, window)
+        values = self.operand.at_rank(self.rank).dequantize(dtype, window)
         if self.global_scale is None:
             return values
         factor = self._lift(self.global_scale)
@@ -209,7 +221,9 @@ def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
         return all(_equal(getattr(first, name), getattr(piece, name)) for piece in pieces[1:])
 
     block = first.blocks[axis]
-    if block == 0 and not (shared("scale") and shared("zero")):  # each piece brings a block of its own
+    if block == 0 and not all(
+        shared(name) for name in COVERS if COVERS[name] == "block"
+    ):  # each piece brings a block of its own
         if all(size == sizes[0] for size in sizes[:-1]) and sizes[-1] <= sizes[0]:
             pieces = [piece.with_block(axis, sizes[0]) for piece in pieces]
         elif axis != first.k_axis:
@@ -221,22 +235,20 @@ def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
         raise refusal(f"pieces of sizes {sizes} along dim {axis} would split a group of {block} of {first.scheme}")
 
     joined = {}
-    for name in ("codes", *_FACTORS):
+    for name in ("codes", *FACTORS):
         part = getattr(first, name)
         if part is None:
             continue
-        if not first._unit(name, axis) or (name == "global_scale" and part.dim() == 0 and shared(name)):
-            joined[name] = part.clone()
-            continue
-        if name == "global_scale" and axis == first.k_axis:
-            if not shared(name):
-                raise refusal("pieces with different global scales can't be joined along K")
+        is_one_for_all = not first._unit(name, axis)
+        if COVERS[name] == "row" and is_one_for_all and not shared(name):
+            raise refusal("pieces with different global scales can't be joined along K")
+        if is_one_for_all or (COVERS[name] == "row" and part.dim() == 0 and shared(name)):
             joined[name] = part.clone()
             continue
         parts = [piece._lift(getattr(piece, name)) for piece in pieces]
         shape = list(torch.broadcast_shapes(*((*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in parts)))
         for at, piece in enumerate(pieces):
-            shape[axis] = piece._count(name, axis)
+            shape[axis] = piece.extents(name, piece.shape)[axis]
             parts[at] = parts[at].expand(shape)
         joined[name] = torch.cat(parts, axis)
     return first._replace(**joined).in_fast_layout()
@@ -245,9 +257,7 @@ def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
 def _check_alike(first: Parts, other: Parts, axis: int) -> None:
     def describe(parts: Parts) -> str:
         sizes = tuple("*" if at == axis else size for at, size in enumerate(parts.shape))
-        dtypes = ", ".join(
-            f"{name} {getattr(parts, name).dtype}" for name in PART_NAMES if getattr(parts, name) is not None
-        )
+        dtypes = ", ".join(f"{name} {part.dtype}" for name, part in parts.tensors().items())
         return f"{dataclasses.replace(parts.scheme, preset=None)} along dim {parts.k_dim}, of shape {sizes} ({dtypes})"
 
     if describe(first) != describe(other):

@@ -31,8 +31,11 @@ _EXPECTED = (
 class Scheme:
     """A value format, the block that shares one scale, and the axis along which values are packed.
 
-    `block` is (*batch, F, G): F positions of the free axis by G positions of K, where 0 is the whole axis.
-    `preset` only tells `quantize` which scales to make; decoding reads the scale's dtype from the tensor.
+    Args:
+        value: a format's name, such as `int4`.
+        block: (*batch, F, G), for F positions of the free axis by G positions of K, where 0 is the whole axis.
+        mn: values are packed along the free axis, and not along K.
+        preset: only tells `quantize` which scales to make; decoding reads the scale's dtype from the tensor.
     """
 
     value: str
@@ -77,6 +80,11 @@ class Scheme:
     @property
     def format(self) -> Format:
         return FORMATS[self.value]
+
+    @property
+    def packed_dim(self) -> int:
+        """The dimension of a (*batch, free, K) tensor along which values are packed."""
+        return -2 if self.mn else -1
 
     def num_quants(self, store: torch.dtype) -> int:
         """How many values one word of this dtype holds."""

@@ -1,9 +1,8 @@
-"""`QuantizedTensor` and `quantize`. Importing this package registers what the tensor can do."""
+"""`QuantizedTensor` and `quantize`. Importing this package registers what the tensor can do. It may import `op`."""
 
 import torch
 
 from . import operations  # noqa: F401
-from .products import unwrap as unwrap
 from .quantization import quantize
 from .subclass import QuantizedTensor
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import torch_private
 from ..integers import cdiv
 from ..op.late import after_import
-from ..quant.parts import PART_NAMES, Parts, refusal
+from ..quant.parts import Parts, refusal
 from . import operations  # noqa: F401  (it registers the view that is extended here)
 from .subclass import OPERATORS, QuantizedTensor, handles, parts_of, wrap
 from .transport import fill, from_bytes, padded, paste, to_bytes, zeros
@@ -40,7 +40,7 @@ def _pad(x: QuantizedTensor, pad: Sequence[int], value: float = 0) -> Tensor:
     if value != 0 or any(pad[::2]) or min(added) < 0:
         raise refusal("it can only be padded with zeros, at the ends of its axes")
     shares_scale = any(n and (not b or size % b) for n, size, b in zip(added, x.shape, parts.blocks, strict=True))
-    if shares_scale and (parts.zero is not None or parts.scheme.value == "nf4"):
+    if shares_scale and not parts.scheme.format.zero_bits_are_zero:
         raise refusal(f"padding shape {tuple(x.shape)} by {tuple(added)} would extend a group of {parts.scheme}")
     return wrap(padded(parts, [size + n for size, n in zip(x.shape, added, strict=True)]), x.dtype)
 
@@ -74,7 +74,7 @@ def _scatter(outputs: list[Any], inputs: list[list[Any]], *args: Any) -> tuple[l
     pieces = [[to_bytes(_sendable(piece)) for piece in pieces] for pieces in inputs]
     work = _finished(c10d.scatter_.default([data], pieces, *args)[1])
     received = from_bytes(data, like).map(torch.clone).in_fast_layout()
-    vars(x).update(zip(PART_NAMES, received, strict=False))
+    vars(x).update(received.tensors())
     return outputs, work
 
 
@@ -140,7 +140,7 @@ def fsdp_post_all_gather(
         rows = min(like.shape[0], shape[0] - start)
         paste(whole, shard.narrowed(0, 0, rows), (start, *(0,) * (len(shape) - 1)))
     # FSDP frees the tensors in the list after use, and gives them memory again before it passes `out`.
-    return (wrap(whole, dtype), [part for part in whole[:5] if isinstance(part, Tensor)]) if out is None else None
+    return (wrap(whole, dtype), list(whole.tensors().values())) if out is None else None
 
 
 QuantizedTensor.fsdp_pre_all_gather = fsdp_pre_all_gather  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS
-from ..quant.parts import PART_NAMES, Parts, concatenated, refusal
+from ..quant.parts import PART_NAMES, Parts, concatenated, other_dim, refusal
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
 
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 def _tracking(*pieces: Parts) -> contextlib.AbstractContextManager[Any]:
     """Handlers run below autograd, where a trainable scale would lose its history without a word."""
-    trainable = any(part is not None and part.requires_grad for parts in pieces for part in parts[1:4])  # type: ignore[attr-defined]
+    trainable = any(part.requires_grad for parts in pieces for part in parts.tensors().values())
     return torch.overrides.enable_reentrant_dispatch() if trainable else contextlib.nullcontext()
 
 
@@ -79,7 +79,7 @@ def _register_transpose(function: Any, operator: Callable[[Tensor], Tensor]) -> 
                 return operator(x)
             zero, factor = (None if part is None else part.t() for part in (x.zero, x.global_scale))
             return QuantizedTensor(
-                x.codes.t(), x.scale.t(), zero, factor, x.order, x._along_k, -3 - x.k_dim, x.dtype, x.shape[::-1]
+                x.codes.t(), x.scale.t(), zero, factor, x.order, x._along_k, other_dim(x.k_dim), x.dtype, x.shape[::-1]
             )
 
 
@@ -257,8 +257,7 @@ def _holds(target: Tensor | None, source: Tensor | None) -> bool:
 
 
 def _layout(x: QuantizedTensor) -> str:
-    parts = {name: getattr(x, name) for name in x.__tensor_flatten__()[0]}
-    listed = ", ".join(f"{name} {part.dtype} {tuple(part.shape)}" for name, part in parts.items())
+    listed = ", ".join(f"{name} {part.dtype} {tuple(part.shape)}" for name, part in parts_of(x).tensors().items())
     return f"{x.scheme} along dim {x.k_dim} with {listed}"
 
 

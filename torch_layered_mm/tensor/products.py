@@ -6,25 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..call.call import TENSORS, Call
+from ..call.call import Call
 from ..errors import InvalidInputError
 from ..op.front import mm
 from ..op.library import MM
 from ..op.sharding import transposed_weight
 from ..op.shortcut import shortcut
-from ..quant.decode import decode_scale
 from ..quant.dtypes import FLOATS, wide
-from ..quant.parts import refusal
 from ..torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
-from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of
+from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles
+from .unwrapping import unwrap_in_stored_order
 
 aten = torch.ops.aten
 _USUAL = frozenset(("bias", "activation", "strategy"))
-
-
-def unwrap(call: Call) -> Call:
-    """The call on plain tensors that the operator receives."""
-    return _unwrap(call)[0]
 
 
 @handles(FUNCTIONS, torch.ops.layered.mm, MM)
@@ -43,11 +37,8 @@ def _usual_product(lhs: Any, rhs: Any, bias: Any = None, activation: Any = None,
 
 @handles(OPERATORS, MM)
 def _unwrapped_product(*args: Any, **kwargs: Any) -> Tensor:
-    call, unsorted = _unwrap(Call(*args, **kwargs))
-    result = MM(
-        *call[:9], lhs_scheme=call.lhs_scheme, rhs_scheme=call.rhs_scheme,
-        activation=call.activation, out_dtype=call.out_dtype, strategy=call.strategy,
-    )  # fmt: skip
+    call, unsorted = unwrap_in_stored_order(Call.of(*args, **kwargs))
+    result = call.run()
     for dim, order in unsorted:
         result = result.index_select(dim, order.argsort())
     return result
@@ -136,89 +127,3 @@ _register_fixed_rank("dot", 1, 1, None)
 def _refuse_out(out: Tensor | None) -> None:
     if out is not None:
         raise InvalidInputError("out is given; a product with a QuantizedTensor expects none, and returns a new tensor")
-
-
-def _unwrap(call: Call) -> tuple[Call, list[tuple[int, Tensor]]]:
-    """Also returns the dimensions of the result that come out in a stored order, each with that order."""
-    for name, term in zip(TENSORS[2:], call[2:9], strict=True):
-        if isinstance(term, QuantizedTensor):
-            raise refusal(f"only lhs and rhs may be quantized, and {name} is")
-    fields: dict[str, Any] = call._asdict()
-    sides = [side for side in ("lhs", "rhs") if isinstance(fields[side], QuantizedTensor)]
-    if sides and call.out_dtype is None:
-        dense = [side for side in ("lhs", "rhs") if side not in sides and fields[side + "_scheme"] is None]
-        if not dense or not isinstance(fields[dense[0]], Tensor) or fields[dense[0]].dtype not in FLOATS:
-            fields["out_dtype"] = fields[sides[0]].dtype
-
-    unsorted: list[tuple[int, Tensor]] = []
-    for side in sides:
-        for part in ("_scale", "_zero", "_scheme"):
-            if fields[side + part] is not None:
-                raise InvalidInputError(f"{side}{part} is given, but {side} is a QuantizedTensor; expected only one")
-        if fields[side].order is not None:
-            unsorted += _apply_order(fields, side)
-    for side in sides:
-        x = fields[side]
-        fields[side], fields[side + "_scale"], fields[side + "_zero"] = x.codes, x.scale, x.zero
-        along_k = _contracts_k(x, side)
-        fields[side + "_scheme"] = x._along_k if along_k else x._along_free
-        if x.global_scale is not None:
-            _apply_global_scale(fields, side, x, along_k)
-    return Call(**fields), unsorted
-
-
-def _contracts_k(x: QuantizedTensor, side: str) -> bool:
-    return x.k_dim == _inner_dim(x.codes, side)
-
-
-def _inner_dim(x: Tensor, side: str) -> int:
-    return -1 if side == "lhs" or x.dim() == 1 else -2
-
-
-def _other(side: str) -> str:
-    return "rhs" if side == "lhs" else "lhs"
-
-
-def _apply_global_scale(fields: dict[str, Any], side: str, x: QuantizedTensor, along_k: bool) -> None:
-    factor, alpha = x.global_scale, fields["alpha"]
-    assert factor is not None
-    if factor.dim() > 0:
-        if not along_k and factor.shape[-3 - x.k_dim] > 1:  # it varies inside the sum, where alpha can't reach
-            parts = parts_of(x).refined(x.dim() - 3 - x.k_dim)
-            fields[side + "_scale"] = decode_scale(parts.scale, wide(factor.dtype)) * factor
-            fields[side + "_zero"], fields[side + "_scheme"] = parts.zero, str(parts.scheme.transposed())
-            return
-        if fields[_other(side)].dim() == 1:
-            factor = factor.squeeze(_inner_dim(factor, side))
-    if alpha is None:
-        fields["alpha"] = factor
-    elif alpha.dtype in FLOATS:  # else the operator refuses it
-        dtype = wide(alpha.dtype, factor.dtype)
-        fields["alpha"] = alpha.to(dtype) * factor.to(dtype)
-
-
-def _apply_order(fields: dict[str, Any], side: str) -> list[tuple[int, Tensor]]:
-    """Brings the rest of the call into the order in which one operand stores its K."""
-    x, other = fields[side], fields[_other(side)]
-    order = x.order
-    if _contracts_k(x, side):
-        dim = _inner_dim(other, _other(side))
-        if fields[_other(side) + "_scheme"] is not None:
-            raise InvalidInputError(
-                f"{side} has an order, and {_other(side)} is raw codes; expected a dense tensor or a QuantizedTensor"
-            )
-        if other.dim() == 0 or other.shape[dim] != order.shape[0]:
-            raise InvalidInputError(
-                f"{side} has K = {len(order)} and {_other(side)} has shape {tuple(other.shape)}; expected the same K"
-            )
-        fields[_other(side)] = other.index_select(dim, order)
-        return []
-    if side == "rhs" and fields["activation"] == "swiglu":  # it pairs neighbouring columns, so sort them first
-        fields[side] = x.index_select(-1, torch.arange(order.shape[0], device=order.device))
-        return []
-    dim = -1 if side == "rhs" or other.dim() == 1 else -2
-    for name in ("bias", "alpha", "residual"):
-        term = fields[name]
-        if term is not None and term.dim() >= -dim and term.shape[dim] == order.shape[0]:
-            fields[name] = term.index_select(dim, order)
-    return [(dim, order)]

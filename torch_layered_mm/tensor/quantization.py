@@ -9,10 +9,10 @@ from .. import backends
 from ..call.checks import MAX_RANK
 from ..errors import InvalidInputError
 from ..op.library import library
-from ..quant.decode import decode_scale
 from ..quant.dtypes import E8M0, FLOATS, SCALES, STORES, wide
-from ..quant.encode import Encoded, Recipe, allocate, encode
+from ..quant.encode import Recipe, allocate, encode
 from ..quant.parts import Parts, refusal
+from ..quant.scales import decode_scale
 from ..quant.scheme import PRESETS, Scheme
 from ..torch_private import is_exporting
 from .subclass import QuantizedTensor, checked_dim, wrap
@@ -45,6 +45,8 @@ def quantize(
     """Rounds a float tensor to a scheme. The result is detached from x.
 
     Args:
+        x: the values.
+        scheme: such as `int4-g128`.
         dim: the axis that the scheme calls K, one of the last two.
         store: the word that holds the codes, uint8 or int32.
         scale_dtype: by default the preset's, else x's. uint8 means E8M0; e4m3 scales come with a global scale.
@@ -81,10 +83,7 @@ def quantize_weight(name: str, weight: Tensor, scheme: Scheme, dim: int = -1, se
     """`quantize` for a model's matrix, whose name an error then gives."""
     rows = weight.detach() if dim == -1 else weight.detach().mT
     recipe = checked_recipe(rows, scheme, search=search, name=name)
-    encoded = allocate(rows, recipe) if rows.is_meta else encode(rows, recipe)
-    if not rows.is_meta:
-        _check_finite(name, rows, encoded)
-    parts = Parts(*encoded, None, scheme, -1)
+    parts = allocate(rows, recipe) if rows.is_meta else _checked_finite(name, rows, encode(rows, recipe))
     return wrap(parts if dim == -1 else parts.transposed(), weight.dtype)
 
 
@@ -114,7 +113,7 @@ def checked_recipe(
             f"scheme is {scheme}, with blocks for {len(scheme.block) - 2} batch dimensions; expected at most the "
             f"{x.dim() - 2} of {name}"
         )
-    length, count = x.shape[-2 if scheme.mn else -1], scheme.num_quants(store)
+    length, count = x.shape[scheme.packed_dim], scheme.num_quants(store)
     if length % count:
         raise InvalidInputError(
             f"{name} has {length} values along {'the free axis' if scheme.mn else 'K'}; expected a multiple of "
@@ -126,28 +125,26 @@ def checked_recipe(
 def _real(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
     recipe = checked_recipe(x, scheme, **options)
     encoded = (None if check or recipe.search else _by_kernel(x, recipe)) or encode(x, recipe)
-    if check:
-        _check_finite("x", x, encoded)
-    return [part for part in encoded if part is not None]
+    return list((_checked_finite("x", x, encoded) if check else encoded).tensors().values())
 
 
 def _fake(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
-    return [part for part in allocate(x, checked_recipe(x, scheme, **options)) if part is not None]
+    return list(allocate(x, checked_recipe(x, scheme, **options)).tensors().values())
 
 
-def _by_kernel(x: Tensor, recipe: Recipe) -> Encoded | None:
+def _by_kernel(x: Tensor, recipe: Recipe) -> Parts | None:
     """Activations are quantized on every call, so the usual schemes have a kernel. None for the others."""
     if recipe.store != torch.uint8:
         return None
     result = backends.quantize_rows(x, recipe.scheme, recipe.scale_dtype, recipe.symmetric_range)
-    return None if result is None else Encoded(result[0].contiguous(), result[1].mT.contiguous().mT)
+    return result and Parts(*result, None, None, None, recipe.scheme, -1).in_fast_layout()
 
 
-def _check_finite(name: str, x: Tensor, encoded: Encoded) -> None:
+def _checked_finite(name: str, x: Tensor, encoded: Parts) -> Parts:
     """NaN and inf always reach the scales, which are far fewer to test."""
     scale = decode_scale(encoded.scale, wide(x.dtype))
     if (scale if encoded.global_scale is None else scale * encoded.global_scale).isfinite().all():
-        return
+        return encoded
     for what, found in (("NaN", x.isnan()), ("inf", x.isinf())):
         if count := int(found.sum()):
             raise InvalidInputError(f"{name} holds {what} in {count} of its {x.numel()} values; expected finite values")

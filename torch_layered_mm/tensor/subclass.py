@@ -2,18 +2,18 @@
 
 import copy
 import functools
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..call.call import Operand
+from ..call.call import Names
 from ..call.checks import logical_shape
 from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS
-from ..quant.parts import PART_NAMES, Parts, refusal
+from ..quant.operand import Operand
+from ..quant.parts import FACTORS, PART_NAMES, Parts, refusal
 from ..quant.scheme import Scheme
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..version import __version__
@@ -91,8 +91,13 @@ class QuantizedTensor(Tensor):
     ) -> "QuantizedTensor":
         """Wraps existing data without copying it.
 
-        `dim` is the axis that the scheme calls K: with -1 the parts are shaped as the operator's lhs, with -2 as its
-        rhs. `global_scale` multiplies every value. Stored position j of K holds logical position `order[j]`.
+        Args:
+            codes, scale, zero: the parts, shaped as the operator's lhs if `dim` is -1, and as its rhs if it is -2.
+            scheme: how the codes are decoded.
+            dim: the axis that the scheme calls K.
+            global_scale: multiplies every value. It may vary along any axis but K.
+            order: stored position j of K holds logical position `order[j]`.
+            dtype: of the values that it stands for.
         """
         if isinstance(global_scale, int | float) and isinstance(codes, Tensor):
             global_scale = torch.full((), global_scale, dtype=torch.float32, device=codes.device)
@@ -108,7 +113,7 @@ class QuantizedTensor(Tensor):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes that are really stored."""
-        return sum(part.numel() * part.itemsize for part in parts_of(self)[:5] if part is not None)
+        return sum(part.numel() * part.itemsize for part in parts_of(self).tensors().values())
 
     def dequantize(self) -> Tensor:
         """The values as a new dense tensor of the logical shape and dtype."""
@@ -197,7 +202,8 @@ def parts_of(x: QuantizedTensor) -> Parts:
 
 
 def wrap(parts: Parts, dtype: torch.dtype) -> QuantizedTensor:
-    return QuantizedTensor(*parts[:5], str(parts.scheme), parts.k_dim, dtype, parts.shape)
+    tensors = (getattr(parts, name) for name in PART_NAMES)
+    return QuantizedTensor(*tensors, str(parts.scheme), parts.k_dim, dtype, parts.shape)
 
 
 def checked_dim(dim: int, rank: int) -> int:
@@ -211,7 +217,7 @@ def checked_dim(dim: int, rank: int) -> int:
 def _refuse_trainable_parts(arguments: list[Any]) -> None:
     """A compiled graph differentiates wrappers, not their parts, so such a gradient would be lost without a word."""
     for x in arguments:
-        for name in PART_NAMES[1:4] if isinstance(x, QuantizedTensor) else ():
+        for name in FACTORS if isinstance(x, QuantizedTensor) else ():
             if getattr(x, name) is not None and getattr(x, name).requires_grad:
                 raise InvalidInputError(
                     f"the {name} of a QuantizedTensor requires grad under torch.compile; expected a frozen one. To "
@@ -235,10 +241,7 @@ def _checked_parts(tensors: tuple[Any, ...], scheme: Scheme, dim: int) -> Parts:
             raise InvalidInputError(f"{name} is on device {part.device}; expected {tensors[0].device}, as the codes")
     codes, scale, zero, global_scale, order = tensors
     k_dim = checked_dim(dim, max(codes.dim(), 1))
-    try:
-        logical_shape("lhs" if k_dim == -1 else "rhs", Operand(codes, scale, zero, scheme))
-    except InvalidInputError as error:  # the operator's checks, under this function's names for the arguments
-        raise InvalidInputError(re.sub(r"\b[lr]hs(_?)", lambda m: "" if m[1] else "codes", str(error))) from None
+    logical_shape(Operand(codes, scale, zero, str(scheme)), k_dim, Names("codes", "scale", "zero", "scheme"))
 
     # torch.export can't save these two dtypes.
     codes = codes.view(torch.uint8) if codes.dtype == torch.float4_e2m1fn_x2 else codes

@@ -1,6 +1,6 @@
 """A quantized tensor as one run of bytes, for sending between ranks, and blank ones to receive it in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ _ALIGNMENT = 8  # bytes, so that a part of any dtype can be viewed where it lies
 
 
 def to_bytes(parts: Parts) -> Tensor:
-    flat = (part.detach().contiguous().view(-1).view(torch.uint8) for part in _tensors(parts))
+    flat = (part.detach().contiguous().view(-1).view(torch.uint8) for part in parts.tensors().values())
     return torch.cat([F.pad(run, (0, gap)) if (gap := -len(run) % _ALIGNMENT) else run for run in flat])
 
 
@@ -31,7 +31,7 @@ def from_bytes(data: Tensor, like: Parts) -> Parts:
 
 def fill(target: Parts, source: Parts) -> None:
     """Autograd isn't told: FSDP refills a weight, with the same values, while a backward pass holds it."""
-    for into, part in zip(_tensors(target), _tensors(source), strict=True):
+    for into, part in zip(target.tensors().values(), source.tensors().values(), strict=True):
         into.data.copy_(part)
 
 
@@ -43,7 +43,7 @@ def zeros(like: Parts, shape: Sequence[int], *, broadcast: bool) -> Parts:
         raise refusal("K is stored in an order of its own, so its size can't change")
 
     def blank(name: str, part: Tensor) -> Tensor:
-        sizes = zip(part.shape, _extents(like, name, like.shape), _extents(like, name, shape), strict=True)
+        sizes = zip(part.shape, like.extents(name, like.shape), like.extents(name, shape), strict=True)
         return part.new_zeros([1 if broadcast and size == 1 < old else new for size, old, new in sizes])
 
     unshaped = like.map(lambda part: part.detach().clone() if part.dim() == 0 or part is like.order else part)
@@ -62,22 +62,7 @@ def paste(target: Parts, source: Parts, starts: Sequence[int]) -> None:
     """Writes `source` into a tensor from `zeros` with no broadcast part, at a corner of its words and blocks."""
 
     def window(name: str, part: Tensor) -> Tensor:
-        spans = zip(part.shape, _extents(target, name, starts), _extents(target, name, source.shape), strict=True)
+        spans = zip(part.shape, target.extents(name, starts), target.extents(name, source.shape), strict=True)
         return part[tuple(slice(None) if whole == 1 else slice(at, at + size) for whole, at, size in spans)]
 
     fill(target.map_axes(window), source)
-
-
-def _extents(parts: Parts, name: str, shape: Sequence[int]) -> list[int]:
-    """The sizes of a part, when it isn't broadcast, for values of this shape."""
-    if name == "codes":
-        units = [parts.per_word(axis) for axis in range(parts.rank)]
-    elif name == "global_scale":
-        units = [int(axis != parts.k_axis) for axis in range(parts.rank)]
-    else:
-        units = list(parts.blocks)
-    return [(size + unit - 1) // unit if unit else 1 for size, unit in zip(shape, units, strict=True)]
-
-
-def _tensors(parts: Parts) -> Iterator[Tensor]:
-    return (part for part in parts[:5] if isinstance(part, Tensor))

@@ -1,7 +1,6 @@
 """The one timer: medians under a CUDA graph, with inputs rotated past the L2 cache."""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_COPIES = 256
-GRAPH_SECONDS = 2e-3  # long enough to drown the cost of starting a graph
-REPLAYS = 11
+GRAPH_MILLISECONDS = 2  # long enough to drown the cost of starting a graph
 
 
 def rotated(arguments: Sequence[Any]) -> list[Sequence[Any]]:
@@ -26,31 +24,10 @@ def rotated(arguments: Sequence[Any]) -> list[Sequence[Any]]:
 
 def median_seconds(function: Callable[..., Any], copies: Sequence[Sequence[Any]]) -> float:
     """The time of one call on the current GPU."""
+    from triton.testing import do_bench_cudagraph
 
     def one_round() -> None:
         for arguments in copies:
             function(*arguments)
 
-    # Libraries compile and set up workspaces on a stream's first calls, which a capture forbids.
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        one_round()
-        rounds = min(math.ceil(GRAPH_SECONDS / _elapsed(one_round)), MAX_COPIES)
-    torch.cuda.synchronize()
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        for _ in range(rounds):
-            one_round()
-    graph.replay()
-    return statistics.median(_elapsed(graph.replay) for _ in range(REPLAYS)) / (rounds * len(copies))
-
-
-def _elapsed(work: Callable[[], None]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return max(start.elapsed_time(end) / 1000, 1e-6)
+    return do_bench_cudagraph(one_round, GRAPH_MILLISECONDS, return_mode="median") / 1000 / len(copies)

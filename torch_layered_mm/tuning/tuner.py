@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends import cache
+from ..backends.choice import current_backend
 from ..backends.gpu import devices, tuning_table
 from ..backends.gpu.planning import allows_tf32
 from ..call.checks import check
 from ..call.strategy import Strategy
 from ..errors import InvalidInputError, LayeredError, UnavailableError
 from ..plan import planner
-from ..plan.problem.problem import describe
-from ..plan.select import rivals
+from ..plan.problem.describe import describe
 from ..progress import with_bar
 from ..quant.scheme import Scheme
-from . import timer
+from . import rivals, timer
 from .cases import Case, expected, is_right, make_call
 from .warming import TOKENS, cases_of, checked_tokens
 
@@ -42,9 +42,15 @@ def tune(
     seconds: float = 300,
     progress: bool | None = None,
 ) -> list[Tuned]:
-    """Tunes a model's linear layers at each number of `tokens`, or (M, N, K) shapes of a `dtype` and weight `scheme`.
+    """Times rival plans on the current GPU. Winners are stored as they are found, and later calls use them.
 
-    It runs on the current GPU for about `seconds`. Winners are stored as they are found, and later calls use them.
+    Args:
+        work: a model, whose linear layers are tuned, or (M, N, K) shapes.
+        tokens: for a model, the values of M.
+        dtype: for shapes, that of the dense operands. The default is bfloat16.
+        scheme: for shapes, the weight's.
+        seconds: about how long it may take in all.
+        progress: shows a bar; by default only in a terminal or a notebook.
     """
     if isinstance(work, torch.nn.Module):
         if dtype is not None or scheme is not None:
@@ -74,7 +80,7 @@ def tune_cases(
 ) -> list[Tuned]:
     if not isinstance(seconds, int | float) or not seconds > 0:
         raise InvalidInputError(f"seconds is {seconds!r}; expected a positive number")
-    device = device or current_gpu()
+    device = device or gpu_to_time()
     deadline, results = time.monotonic() + seconds, []
     for done, case in enumerate(with_bar(cases, "Tuning", "shape", progress)):
         left = deadline - time.monotonic()
@@ -83,31 +89,33 @@ def tune_cases(
             break
         result, key = search(case, left / (len(cases) - done), device, measure)
         results.append(result)
-        tuning_table.store(devices.launcher_for(device).device, {key: Strategy.parse(result.strategy)})
+        tuning_table.store(
+            devices.launcher_for(device, current_backend()).device, {key: Strategy.parse(result.strategy)}
+        )
         cache.forget_plans()
     return results
 
 
-def current_gpu() -> torch.device:
-    if not torch.cuda.is_available():
+def gpu_to_time() -> torch.device:
+    if (gpu := devices.current_gpu()) is None:
         raise UnavailableError("tuning times kernels on a GPU, and PyTorch sees none")
     if torch.cuda.is_current_stream_capturing():
         raise UnavailableError("tuning synchronizes, which a CUDA graph capture forbids; tune before the capture")
-    return torch.device("cuda", torch.cuda.current_device())
+    return gpu
 
 
 def search(case: Case, seconds: float, device: torch.device, measure: Callable[..., float]) -> tuple[Tuned, str]:
     """The best plan found in the time, and the case's key in the table. Blocks are tried first, then knobs."""
     start = time.monotonic()
-    launcher, tf32 = devices.launcher_for(device), allows_tf32()
+    launcher, tf32 = devices.launcher_for(device, current_backend()), allows_tf32()
     exact = make_call(case, device, exact=True)
-    signature, want = check(exact), expected(exact)
-    problem = describe(exact, signature)
+    checked, want = check(exact), expected(exact)
+    problem = describe(exact, checked)
     copies = timer.rotated(make_call(case, device).tensors)
     timings: dict[Strategy, float] = {}
 
     def timed(plan: planner.Plan) -> float:
-        run = launcher.bind(plan, signature.out_shape)
+        run = launcher.bind(plan, checked.out_shape)
         if not is_right(run(exact.tensors), want, case.activation):
             warnings.warn(f"{plan.strategy} gives wrong results for {case}; please report this", stacklevel=2)
             return float("inf")
@@ -121,7 +129,7 @@ def search(case: Case, seconds: float, device: torch.device, measure: Callable[.
         (rivals.other_knobs, 1),
     )
     for candidates, share in rounds:
-        for strategy in candidates(best):
+        for strategy in candidates(problem, best.selection):
             if time.monotonic() > start + share * seconds:
                 break
             try:

@@ -18,7 +18,10 @@ TOKENS = (1, 8, 16, 32, 64, 128, 256)  # one from each class of M up to 320
 def warmup(model: torch.nn.Module, tokens: Iterable[int] = TOKENS, *, progress: bool | None = None) -> None:
     """Runs each distinct `Linear` of the model once for each number of tokens, on zeros, so that its kernels compile.
 
-    The default covers every M up to 320. Add the sizes of larger prompts.
+    Args:
+        model: any module that holds a `Linear`.
+        tokens: the values of M. The default covers every M up to 320; add the sizes of larger prompts.
+        progress: shows a bar; by default only in a terminal or a notebook.
     """
     counts = checked_tokens(tokens)
     layers = {(_case(layer, 1), layer.weight.device, layer.strategy): layer for layer in _layers(model)}

@@ -16,8 +16,8 @@ from torch_layered_mm.backends import cache, dispatch
 @pytest.fixture
 def preparations(monkeypatch):
     cache.forget_plans()
-    calls, prepare = [], dispatch.prepare
-    monkeypatch.setattr(dispatch, "prepare", lambda call, *rest: calls.append(call) or prepare(call, *rest))
+    calls, prepare = [], dispatch.cpu.prepare
+    monkeypatch.setattr(dispatch.cpu, "prepare", lambda call, *rest: calls.append(call) or prepare(call, *rest))
     return calls
 
 

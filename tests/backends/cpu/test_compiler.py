@@ -10,7 +10,7 @@ from torch_layered_mm.backends.cpu import planner
 from torch_layered_mm.backends.cpu.config import PANEL
 from torch_layered_mm.call.call import Call
 from torch_layered_mm.call.checks import check
-from torch_layered_mm.tensor import unwrap
+from torch_layered_mm.tensor.unwrapping import unwrap
 
 llvm = pytest.importorskip("llvmlite.binding")
 compiler = pytest.importorskip("torch_layered_mm.backends.cpu.compiler")
@@ -33,7 +33,7 @@ def test_the_k_loop_has_the_set_s_own_multiply(monkeypatch, name, precision, row
     target = compiler.Processor("any", triple, frozenset()).limited_to(name)
     monkeypatch.setattr(compiler, "processor", lambda: target)
     weight = lmm.quantize(torch.randn(64, 256), "int4-g128")
-    call = unwrap(Call(torch.ones(1, 256), weight.T, strategy=f"auto:precision={precision}"))
+    call = unwrap(Call.of(torch.ones(1, 256), weight.T, strategy=f"auto:precision={precision}"))
     _, product, _, _ = compiler.functions_of(planner.plan(call, check(call)).kernel, rows)
     blocks = re.split(r"\n\.LBB", target.machine().emit_assembly(product.parse()))
     loop = max(blocks, key=lambda block: len(re.findall(MULTIPLIES[name][precision], block)))

@@ -82,7 +82,7 @@ def test_the_reference_backend(monkeypatch):
         assert "the backend is reference" in runs_on(monkeypatch, torch.randn(3, 256), packed("int4-g32").T)
         assert "PyTorch operations" in str(lmm.explain(torch.ones(2), torch.ones(2)))
         with pytest.raises(lmm.InvalidInputError, match="the reference backend expects CPU tensors"):
-            devices.launcher_for(torch.device("cuda"))
+            devices.launcher_for(torch.device("cuda"), "reference")
 
 
 def with_features(monkeypatch, change):

@@ -17,7 +17,7 @@ SHAPES = [
 
 
 def run(*args, **kwargs):
-    call = Call(*args, **kwargs)
+    call = Call.of(*args, **kwargs)
     result = reference.run(call, check(call))
     assert result.is_contiguous()
     return result

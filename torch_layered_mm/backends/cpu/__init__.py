@@ -9,11 +9,12 @@
     reference.py   the product in PyTorch's operations
 
 `compiler.py` and `kernels/` need llvmlite, and are imported when the first kernel is planned.
+It may import `call` and `plan.problem`.
 """
 
-from .binding import AsCall, prepare
+from .binding import prepare
 from .encoding import prepare_encoder
 from .explaining import explain
 from .keys import key_of, quick_key
 
-__all__ = ["AsCall", "explain", "key_of", "prepare", "prepare_encoder", "quick_key"]
+__all__ = ["explain", "key_of", "prepare", "prepare_encoder", "quick_key"]

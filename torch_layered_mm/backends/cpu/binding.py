@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...call.call import TENSORS, Call, CheckedCall
+from ...call.checks import check
 from ...errors import InvalidInputError
 from ...plan.problem.problem import WHOLE, Problem
-from ...quant.decode import dequantize
 from ...torch_private import BelowAutograd
 from . import planner, reference, threads
 from .config import ADDRESSES, DIRECT_ROWS, NO_MEMORY, PANEL, KernelConfig, row_count
@@ -25,44 +25,45 @@ LHS_SCALE = TENSORS.index("lhs_scale")
 new_empty, _data_ptr = Tensor.new_empty, Tensor.data_ptr
 
 
-def prepare(call: Call, signature: CheckedCall, by_rows: Sequence[int], as_call: AsCall, use_kernels: bool) -> Run:
+def prepare(call: Call, by_rows: Sequence[int], as_call: AsCall, use_kernels: bool) -> Run:
     """A function that runs calls with this one's key. `as_call` makes the call from the tensors that it is given."""
-    by_pytorch = reference.prepare(call, signature, use_kernels and planner.pytorch_multiplies(call.lhs.dtype))
+    checked = check(call)
+    by_pytorch = reference.prepare(call, checked, use_kernels and planner.pytorch_multiplies(call.lhs.data.dtype))
 
     def in_pytorch(tensors: Sequence[Any]) -> Tensor:
         with BelowAutograd():
-            return by_pytorch(as_call(tensors), _with_rows(signature, tensors[0].shape[:-1]) if by_rows else signature)
+            return by_pytorch(as_call(tensors), _with_rows(checked, tensors[0].shape[:-1]) if by_rows else checked)
 
     if not use_kernels:
         return in_pytorch
     try:
-        plan = planner.plan(*_stand_in(call, signature, by_rows))
+        plan = planner.plan(*_stand_in(call, checked, by_rows))
     except planner.NoKernelError:
         return in_pytorch
     if not (plan.rows if by_rows else plan.problem.m in plan.rows):
         return in_pytorch
     if plan.transposed:
-        return _transposed(plan, signature, as_call)
+        return _transposed(plan, checked, as_call)
 
-    launch = _Launch(plan, plan.kernel, signature.out_shape, in_pytorch if by_rows else None).run
-    if plan.decodes_lhs or (by_rows and call.lhs_scheme is not None):
+    launch = _Launch(plan, plan.kernel, checked.out_shape, in_pytorch if by_rows else None).run
+    if plan.decodes_lhs or (by_rows and not call.lhs.is_dense):
         return _with_lhs_ready(launch, plan, bool(by_rows), as_call, in_pytorch)
     return launch
 
 
-def _with_rows(signature: CheckedCall, rows: Sequence[int]) -> CheckedCall:
+def _with_rows(checked: CheckedCall, rows: Sequence[int]) -> CheckedCall:
     """For an lhs with other dimensions before K."""
-    product_shape, out_shape = (*rows, signature.n), (*rows, signature.out_shape[-1])
-    return signature._replace(batch=tuple(rows[:-1]), m=rows[-1], product_shape=product_shape, out_shape=out_shape)
+    product_shape, out_shape = (*rows, checked.n), (*rows, checked.out_shape[-1])
+    return checked._replace(batch=tuple(rows[:-1]), m=rows[-1], product_shape=product_shape, out_shape=out_shape)
 
 
-def _stand_in(call: Call, signature: CheckedCall, by_rows: Sequence[int]) -> tuple[Call, CheckedCall]:
+def _stand_in(call: Call, checked: CheckedCall, by_rows: Sequence[int]) -> tuple[Call, CheckedCall]:
     """The call with two rows, whose strides hold for any number of them."""
     if not by_rows:
-        return call, signature
-    tensors: dict[str, Any] = {TENSORS[index]: call[index] for index in by_rows}
-    two_rows: dict[str, Any] = {name: x.new_empty(2, x.shape[-1], device="meta") for name, x in tensors.items()}
-    return call._replace(**two_rows), _with_rows(signature, (2,))
+        return call, checked
+    tensors = {TENSORS[index]: call.tensors[index] for index in by_rows}
+    two_rows = {name: x.new_empty(2, x.shape[-1], device="meta") for name, x in tensors.items()}
+    return call.with_arguments(**two_rows), _with_rows(checked, (2,))
 
 
 class _Launch:
@@ -134,24 +135,23 @@ def _with_lhs_ready(launch: Run, plan: planner.CpuPlan, by_rows: bool, as_call: 
         return launch([x.contiguous() if index == LHS_SCALE else x for index, x in enumerate(tensors)])
 
     def with_values(tensors: Sequence[Any]) -> Tensor:
-        data, scale, zero, scheme = as_call(tensors).rows_by_k("lhs")
-        assert scale is not None and scheme is not None
-        if by_rows and prod(data.shape[:-1]) not in plan.rows:
+        lhs = as_call(tensors).rows_by_k("lhs")
+        if by_rows and prod(lhs.data.shape[:-1]) not in plan.rows:
             return in_pytorch(tensors)
         with BelowAutograd():
-            return launch([dequantize(data, scale, zero, scheme, torch.float32).contiguous(), *tensors[1:]])
+            return launch([lhs.dequantize(torch.float32).contiguous(), *tensors[1:]])
 
     return with_values if plan.decodes_lhs else with_scales
 
 
-def _transposed(plan: planner.CpuPlan, signature: CheckedCall, as_call: AsCall) -> Run:
+def _transposed(plan: planner.CpuPlan, checked: CheckedCall, as_call: AsCall) -> Run:
     problem = plan.problem
     launch = _Launch(plan, plan.kernel, (*problem.batch, problem.m, problem.n), None)
 
     def run(tensors: Sequence[Any]) -> Tensor:
         call = as_call(tensors)
-        sums = launch.run(Call(call.rhs, call.lhs, rhs_scale=call.lhs_scale, rhs_zero=call.lhs_zero))
+        sums = launch.run(Call(call.rhs, call.lhs).tensors)
         with BelowAutograd():
-            return reference.finish(sums.mT.contiguous(), call, signature)
+            return reference.finish(sums.mT.contiguous(), call, checked)
 
     return run

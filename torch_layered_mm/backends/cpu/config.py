@@ -94,7 +94,8 @@ class KernelConfig(NamedTuple):
 
 class EncodeConfig(NamedTuple):
     format: Format
-    bottom: float  # the least value that a code may take
+    bottom: float  # the range of the codes
+    top: float
     x: ViewConfig
     codes: ViewConfig
     scale: ViewConfig

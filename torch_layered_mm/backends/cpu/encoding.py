@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...quant.rounding import code_range
 from ...quant.scheme import Scheme
 from . import planner, threads
 from .config import ENCODE_FIELDS, ENCODE_LANES, EncodeConfig, ViewConfig
@@ -26,7 +25,7 @@ def prepare_encoder(dtype: torch.dtype, scheme: Scheme, scale_dtype: torch.dtype
         ViewConfig(name, stored, (1, 1), (False, name != "scale"))
         for name, stored in (("x", dtype), ("codes", torch.uint8), ("scale", scale_dtype))
     )
-    entry = compile_encoder(EncodeConfig(scheme.format, code_range(scheme.format, symmetric_range)[0], *views))
+    entry = compile_encoder(EncodeConfig(scheme.format, *scheme.format.range(symmetric_range), *views))
     group, size = scheme.block[1], scale_dtype.itemsize
 
     def encode(x: Tensor, codes: Tensor, scale: Tensor) -> bool:

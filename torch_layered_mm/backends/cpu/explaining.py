@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ...call.call import Call, CheckedCall
-from ...plan.problem.problem import describe
+from ...plan.problem.describe import describe
 from ...quant.dtypes import dtype_name
 from . import planner
 from .config import DEPTH, PANEL, row_count
@@ -14,12 +14,12 @@ from .config import DEPTH, PANEL, row_count
 Section = tuple[str, str]
 
 
-def explain(call: Call, signature: CheckedCall, use_kernels: bool, compile: bool) -> list[Section]:
-    sections = [("problem", str(describe(call, signature))), ("strategy", str(signature.strategy))]
+def explain(call: Call, checked: CheckedCall, use_kernels: bool, compile: bool) -> list[Section]:
+    sections = [("problem", str(describe(call, checked))), ("strategy", str(checked.strategy))]
     try:
         if not use_kernels:
             raise planner.NoKernelError("the backend is reference")
-        plan = planner.plan(call, signature)
+        plan = planner.plan(call, checked)
         if plan.problem.m not in plan.rows:
             raise planner.NoKernelError(plan.otherwise)
     except planner.NoKernelError as reason:
@@ -46,9 +46,9 @@ def _kernel(plan: planner.CpuPlan) -> Iterator[Section]:
     yield "batch", f"tiles of {isa.columns} columns, on up to {torch.get_num_threads()} thread(s)"
     decoding = "decoded once into a panel" if rows == PANEL else "decoded in registers"
     yield "global", f"K steps of {DEPTH}, {decoding}"
-    scaling = (
-        f", each sum of {tile.span} products scaled" if tile.is_integer else ", values scaled" * bool(weight.scale)
-    )
+    scaling = ", values scaled" if weight.scale else ""
+    if tile.is_integer:
+        scaling = f", each sum of {tile.span} products scaled"
     yield f"stage, {side}", f"{tile.format.name} read along {'K' if weight.along_k else 'the free axis'}{scaling}"
     yield "tile", f"{rows or isa.rows} x {isa.columns}, in vectors of {isa.lanes} lanes"
     if plan.transposed:

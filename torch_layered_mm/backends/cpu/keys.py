@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ...call.call import TENSORS
+from ...call.call import NAMES, SLOTS, TENSORS
 from ...quant.scheme import Scheme
 
-_OF_RHS = frozenset(index for index, name in enumerate(TENSORS) if name.startswith("rhs"))
-_LHS_FACTORS = TENSORS.index("lhs_scale"), TENSORS.index("lhs_zero")
+_OF_RHS = frozenset(index for index, name in enumerate(TENSORS) if SLOTS[name].owner == "rhs")
+_LHS_FACTORS = [TENSORS.index(name) for name in NAMES["lhs"].tensors if name != "lhs"]
 
 _describe, _stride = operator.attrgetter("shape", "dtype", "is_cpu"), Tensor.stride
 

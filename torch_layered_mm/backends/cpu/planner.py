@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...call.call import Call, CheckedCall
-from ...plan.problem.problem import MAX_EXTENT, Layout, OperandLayout, Problem, describe
+from ...plan.problem.describe import describe
+from ...plan.problem.problem import MAX_EXTENT, Layout, OperandLayout, Problem
 from ...quant.dtypes import E8M0, FLOAT8S, HALVES, dtype_name
-from ...quant.formats import Format
+from ...quant.formats import Float, Format
+from ...quant.operand import Operand
 from .config import DEPTH, EpilogueConfig, KernelConfig, RowsConfig, TileConfig, ViewConfig, WeightConfig
 
 if TYPE_CHECKING:
@@ -25,8 +27,7 @@ HALF_ROWS = range(1, 9)  # memory bounds these, whatever instructions PyTorch ha
 
 _ANY_ROWS = range(1, 2**63 - 1)
 _DENSE_FORMATS = {
-    dtype: Format(dtype_name(dtype), 8 * dtype.itemsize, "float", torch.finfo(dtype).max, dtype)
-    for dtype in (torch.float32, *HALVES, *FLOAT8S)
+    dtype: Float(dtype_name(dtype), 8 * dtype.itemsize, dtype) for dtype in (torch.float32, *HALVES, *FLOAT8S)
 }
 
 
@@ -81,26 +82,26 @@ def pytorch_multiplies(dtype: torch.dtype) -> bool:
     return dtype in HALVES and has_kernels() and host().multiplies(dtype)
 
 
-def plan(call: Call, signature: CheckedCall) -> CpuPlan:
+def plan(call: Call, checked: CheckedCall) -> CpuPlan:
     """Raises `NoKernelError` where there is none."""
-    sizes = (math.prod(signature.batch), signature.m, signature.n, signature.k)
-    if signature.sum_dtype != torch.float32:
-        raise NoKernelError(f"the kernels sum in float32, and this product sums in {dtype_name(signature.sum_dtype)}")
+    sizes = (math.prod(checked.batch), checked.m, checked.n, checked.k)
+    if checked.sum_dtype != torch.float32:
+        raise NoKernelError(f"the kernels sum in float32, and this product sums in {dtype_name(checked.sum_dtype)}")
     if 0 in sizes or max(sizes) > MAX_EXTENT:
         raise NoKernelError("there is nothing to multiply" if 0 in sizes else f"a size exceeds {MAX_EXTENT}")
-    processor, problem = host(), describe(call, signature)
+    processor, problem = host(), describe(call, checked)
     transposed = problem.lhs.format is not None and problem.rhs.format is None
     if transposed:
         problem = _transposed(problem)
     decodes_lhs = problem.lhs.format is not None and not _reads_codes(problem.lhs)
     if decodes_lhs:
-        problem = describe(_with_decoded_lhs(call, signature), signature)
+        problem = describe(_with_decoded_lhs(call, checked), checked)
 
     format, isa = problem.rhs.format or _DENSE_FORMATS[problem.rhs.data.dtype], processor.instruction_sets[0]
-    tile, reason = _choose_tile(problem, format, isa, "ieee" if decodes_lhs else signature.strategy.precision)
+    tile, reason = _choose_tile(problem, format, isa, "ieee" if decodes_lhs else checked.strategy.precision)
     kernel, exact = _configure(problem, tile), _configure(problem, TileConfig(isa, format, torch.float32, DEPTH))
     rows, otherwise = _rows_of(problem, processor, decodes_lhs)
-    rows = _ANY_ROWS if signature.strategy.batch_invariant else rows
+    rows = _ANY_ROWS if checked.strategy.batch_invariant else rows
     return CpuPlan(processor, problem, kernel, exact, reason, transposed, decodes_lhs, rows, otherwise)
 
 
@@ -110,10 +111,9 @@ def _transposed(problem: Problem) -> Problem:
     return Problem(problem.batch, problem.n, problem.m, problem.k, problem.rhs, problem.lhs, out, out.dtype, out.dtype)
 
 
-def _with_decoded_lhs(call: Call, signature: CheckedCall) -> Call:
-    shape = (*call.lhs.shape[:-2], signature.m, signature.k)[-call.lhs.dim() :]
-    values = torch.empty(shape, dtype=torch.float32, device="meta")
-    return call._replace(lhs=values, lhs_scale=None, lhs_zero=None, lhs_scheme=None)
+def _with_decoded_lhs(call: Call, checked: CheckedCall) -> Call:
+    shape = (*call.lhs.data.shape[:-2], checked.m, checked.k)[-call.lhs.data.dim() :]
+    return call._replace(lhs=Operand(torch.empty(shape, dtype=torch.float32, device="meta")))
 
 
 def _reads_codes(lhs: OperandLayout) -> bool:
@@ -134,7 +134,7 @@ def _choose_tile(problem: Problem, format: Format, isa: str, precision: str | No
     elif span < MIN_SPAN:
         multiplicand, reason = torch.float32, f"the scales change after fewer than {MIN_SPAN} values of K"
     elif lhs.format is not None:
-        multiplicand = torch.int8 if lhs.format.kind == "signed" else torch.float32
+        multiplicand = torch.int8 if lhs.format.is_integer else torch.float32
         reason = f"the other operand holds {lhs.format.name} codes"
     elif precision is not None:
         multiplicand = {"int16": torch.int16, "int8": torch.int8}.get(precision, torch.float32)

@@ -9,16 +9,18 @@ import torch
 from ...errors import InvalidInputError, UnavailableError
 from ...plan.lower.launch import Launch
 from ...plan.target.device import Device
-from ..choice import current_backend
 
 if TYPE_CHECKING:
     from .launching import Launcher
     from .machine_code import Resources
 
 
-def launcher_for(device: torch.device) -> "Launcher":
-    """The place that runs this thread's kernels on tensors of this device."""
-    backend = current_backend()
+def current_gpu() -> torch.device | None:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def launcher_for(device: torch.device, backend: str) -> "Launcher":
+    """What runs kernels on tensors of this device."""
     if backend in ("interpreter", "reference") and device.type != "cpu":
         raise InvalidInputError(f"lhs is on device {device}; the {backend} backend expects CPU tensors")
     if device.type not in ("cpu", "cuda"):
@@ -39,8 +41,10 @@ def compiled_resources(launch: Launch, device: Device) -> "Resources":
     return machine_code.resources(lowering.compile_launch(launch, device))
 
 
-def active_card() -> Hashable:
-    """CPU tensors don't say which card runs their kernels; the active driver does."""
+def context(device: torch.device, backend: str) -> Hashable:
+    """Which card a launch is for. CPU tensors don't say; the active driver does."""
+    if backend != "triton" or device.type != "cpu":
+        return backend, device
     driver = _active_driver()
     return driver, driver.get_current_device()
 

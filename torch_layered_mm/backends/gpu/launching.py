@@ -1,4 +1,4 @@
-"""Binds a plan's launches to a place, once, so that running them costs as little as possible."""
+"""Binds a plan's launches to a card or the interpreter, once, so that running them costs as little as possible."""
 
 import abc
 import contextlib
@@ -55,7 +55,7 @@ class Launcher(abc.ABC):
             # Buffers are fresh for each call, so that streams and captured graphs share nothing.
             out = empty(out_shape, dtype=out_dtype, device=device)
             pool = [None, out]
-            for size, dtype in buffers:
+            for size, dtype, _ in buffers:
                 pool.append(empty(size, dtype=dtype, device=device))
             pool += tensors
             run(steps, pool)

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import torch
 
+from ...call.call import Call, CheckedCall
 from ...call.strategy import CPU_PRECISIONS, Strategy
 from ...errors import LayeredError
 from ...plan.planner import Plan, plan
+from ...plan.problem.describe import describe
 from ...plan.problem.problem import Problem
 from ...plan.target.device import Device
 from . import tuning_table
@@ -15,6 +17,10 @@ from . import tuning_table
 
 def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def plan_call(call: Call, checked: CheckedCall, device: Device) -> Plan:
+    return choose_plan(describe(call, checked), checked.strategy, device)
 
 
 def choose_plan(problem: Problem, strategy: Strategy, device: Device) -> Plan:

@@ -1,4 +1,4 @@
-"""Every use of Triton's private API. tests/backends/test_triton_private.py fails when one of these moves."""
+"""Every use of Triton's private API. tests/backends/gpu/test_triton_private.py fails when one of these moves."""
 
 import contextlib
 import functools

@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from ...call.strategy import Strategy
 from ...errors import LayeredError
@@ -21,7 +22,6 @@ from ...plan.target.device import Device
 FORMAT_VERSION = 1
 MAX_BYTES = 16 * 2**20
 VARIABLE = "LAYERED_MM_TUNING_DIR"
-SHIPPED = Path(__file__).parent / "tables"
 
 _tables: dict[tuple[Path, Device], dict[str, Strategy]] = {}
 _unwritable: set[Path] = set()
@@ -36,34 +36,28 @@ def key(problem: Problem, precision: str | None, allow_tf32: bool) -> str:
         side = problem.side(name)
         value = side.label
         if side.format and side.scale:
-            value = f"{value}-g{side.group}" + "-mn" * (side.packed_axis == -2)
+            value += f"-g{side.group}-mn" if side.packed_axis == -2 else f"-g{side.group}"
         elif side.data.dtype == torch.float32:
             value += "-" + (precision or ("tf32" if allow_tf32 else "ieee"))
-        parts.append(value + ":rows" * (problem_line(problem, name).axis == -2))
+        parts.append(f"{value}:rows" if problem_line(problem, name).axis == -2 else value)
     return " ".join(parts + ([problem.activation] if problem.activation else []))
 
 
 def look_up(device: Device, problem_key: str) -> Strategy | None:
-    """The user's own table overrides the one that ships with the package."""
-    for folder in (user_folder(), SHIPPED):
-        with _lock:
-            if (folder, device) not in _tables:
-                _tables[folder, device] = _read_or_warn(folder / file_name(device), device)
-            if problem_key in _tables[folder, device]:
-                return _tables[folder, device][problem_key]
-    return None
+    folder = user_folder()
+    with _lock:
+        if (folder, device) not in _tables:
+            _tables[folder, device] = _read_or_warn(folder / file_name(device), device)
+        return _tables[folder, device].get(problem_key)
 
 
 def store(device: Device, winners: dict[str, Strategy]) -> None:
     """Adds entries to the user's table. A reader sees the old file or the new one, never a part of either."""
-    import fcntl  # Triton, and so tuning, is for Linux
-
     folder = user_folder()
     path = folder / file_name(device)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _lock, open(path.with_suffix(".lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # so that two writers keep each other's entries
+        with _lock, FileLock(path.with_suffix(".lock")):  # so that two writers keep each other's entries
             entries = _read_or_warn(path, device, keep_damaged=True) | winners
             table = _header(device) | {"entries": {name: str(entries[name]) for name in sorted(entries)}}
             with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -59,7 +59,7 @@ class LayeredMm(torch_private.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Tensor], options: dict[str, Any], *tensors: Any) -> Tensor:
         out = run(tensors, options)
-        has_residual = len(tensors) == len(TENSORS)  # the dispatcher drops trailing Nones
+        has_residual = dict(zip(TENSORS, tensors, strict=False)).get("residual") is not None
         needs = derivatives.needs(ctx.needs_input_grad[2:], options.get("activation"), has_residual)
         ctx.wanted, ctx.options, ctx.backend = needs.wanted, options, backends.current_backend()
         ctx.layouts = {name: derivatives.InputLayout.of(tensors[index]) for name, index in needs.layouts}
@@ -78,7 +78,7 @@ class LayeredMm(torch_private.SingleLevelFunction):
             # The saved tensors are read in here too, since checkpointing runs the forward pass again to get them.
             with backends.backend(ctx.backend):
                 out, *tensors = ctx.saved_tensors
-                grads = derivatives.gradients(Call(*tensors, **ctx.options), out, grad, ctx.layouts, ctx.wanted)
+                grads = derivatives.gradients(Call.of(*tensors, **ctx.options), out, grad, ctx.layouts, ctx.wanted)
         return (None, None, *map(grads.get, TENSORS[: len(ctx.needs_input_grad) - 2]))
 
     @staticmethod
@@ -87,7 +87,7 @@ class LayeredMm(torch_private.SingleLevelFunction):
         # With forward mode left off, an outer `jvp` would take this tangent for a constant.
         with torch_private.set_forward_grad_enabled(True):
             primals: list[Any] = [None if x is None else unpack_dual(x).primal for x in ctx.saved_tensors]
-            return derivatives.tangent(Call(*primals, **ctx.options), given, *ctx.out)
+            return derivatives.tangent(Call.of(*primals, **ctx.options), given, *ctx.out)
 
 
 _apply = LayeredMm.apply  # type: ignore[attr-defined]

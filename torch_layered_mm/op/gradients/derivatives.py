@@ -14,17 +14,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import torch_private
-from ...call.call import TENSORS, Call
+from ...call.activations import ACTIVATIONS
+from ...call.call import NAMES, OTHER, SIDES, TENSORS, Call, Epilogue
 from ...errors import UnavailableError
 from ...quant.dtypes import FLOATS, wide
-from ..library import MM
 from .scale_grads import scale_grads
 from .value_grads import backward_strategy, is_one, sum_to, values_grad
 
-aten = torch.ops.aten
-_PARTS = {side: (side, f"{side}_scale", f"{side}_zero") for side in ("lhs", "rhs")}
-_OTHER = {"lhs": "rhs", "rhs": "lhs"}
+_PARTS = {side: NAMES[side].tensors for side in SIDES}
 
 
 class InputLayout(NamedTuple):
@@ -53,13 +50,13 @@ def needs(requires_grad: tuple[bool, ...], activation: str | None, has_residual:
     """A layer with a frozen weight and no activation keeps no input alive."""
     wanted = frozenset(itertools.compress(TENSORS, requires_grad))
     inner = wanted - {"residual"}
-    output = activation == "relu" and not has_residual  # it shows where the sum was positive, which saves a product
+    output = activation is not None and ACTIVATIONS[activation].shows_slope and not has_residual  # saves a product
     names: set[str] = set()
     if "alpha" in inner or (inner and activation is not None and not output):
         names = set(TENSORS) - {"residual"}
     for side, parts in _PARTS.items():
         if inner.intersection(parts):
-            names |= {"alpha", *_PARTS[_OTHER[side]]}
+            names |= {"alpha", *_PARTS[OTHER[side]]}
         if inner.intersection(parts[1:]):
             names |= set(parts)
     layouts = tuple((name, index) for index, name in enumerate(TENSORS) if name in wanted or name in _PARTS)
@@ -85,16 +82,15 @@ def gradients(
         return grads
 
     product = _product(call, dtype) if "alpha" in wanted else None
-    if out is not None:
-        grad = aten.threshold_backward(grad, out, 0)
-    elif call.activation is not None:
-        grad = _activation_grad(call.activation, grad.to(dtype), _sum(call, dtype, product))
+    if call.epilogue.activation is not None:
+        backward = ACTIVATIONS[call.epilogue.activation].backward
+        grad = backward(grad.to(dtype), _sum(call, dtype, product)) if out is None else backward(grad, out)
     unbroadcast("bias", grad)
     if product is not None:
         unbroadcast("alpha", grad * product)
 
     # A single alpha stays in the products' epilogues: a global scale would flush a float16 gradient to zero.
-    alpha = call.alpha
+    alpha = call.epilogue.alpha
     if alpha is not None and all(map(is_one, alpha.shape)):
         alpha = alpha.reshape(())
     elif alpha is not None:
@@ -107,7 +103,7 @@ def gradients(
     for side, parts in _PARTS.items():
         if not wanted.intersection(parts):
             continue
-        other, layout = call.rows_by_k(_OTHER[side]), layouts[side]
+        other, layout = call.rows_by_k(OTHER[side]), layouts[side]
         turned = side == "rhs" and len(layout.shape) > 1
         if side in wanted:
             grad = grad.to(layout.dtype)  # two dense operands have one dtype, so the other side reuses this copy
@@ -130,21 +126,22 @@ def tangent(call: Call, tangents: Mapping[str, Tensor], out_shape: torch.Size, o
     """The output's tangent. The product is linear in each operand, in each scale and in each zero."""
     for name, part in tangents.items():
         _check_differentiable(name, part.dtype)
-    dtype = wide(out_dtype, call.lhs.dtype, call.rhs.dtype)
+    dtype = wide(out_dtype, call.lhs.data.dtype, call.rhs.data.dtype)
     terms = []
     for side, parts in _PARTS.items():
         for name in filter(tangents.__contains__, parts):
             changed = {name: tangents[name]}
-            if name == f"{side}_zero":
-                changed[side] = torch.zeros_like(getattr(call, side))
-            terms.append(_sum(call._replace(bias=None, **changed), dtype))  # type: ignore[arg-type]
+            if name == NAMES[side].zero:
+                changed[side] = torch.zeros_like(call.tensor(side))
+            terms.append(_sum(call.with_arguments(bias=None, **changed), dtype))
     if "alpha" in tangents:
-        terms.append(_sum(call._replace(bias=None, alpha=tangents["alpha"]), dtype))
+        terms.append(_sum(call.with_arguments(bias=None, alpha=tangents["alpha"]), dtype))
     if "bias" in tangents:
         terms.append(tangents["bias"].to(dtype))
 
-    if terms and call.activation is not None:
-        terms = [_activation_tangent(call.activation, sum(terms[1:], terms[0]), _sum(call, dtype))]
+    if terms and call.epilogue.activation is not None:
+        y = _sum(call, dtype)
+        terms = [ACTIVATIONS[call.epilogue.activation].tangent(sum(terms[1:], terms[0]).expand_as(y), y)]
     if "residual" in tangents:
         terms.append(tangents["residual"].to(dtype))
     return sum(terms[1:], terms[0]).expand(out_shape).to(out_dtype).contiguous()
@@ -164,37 +161,13 @@ def _facing(side: str, grad: Tensor) -> Tensor:
 
 
 def _product(call: Call, dtype: torch.dtype) -> Tensor:
-    return _sum(call._replace(bias=None, alpha=None), dtype)
+    return _sum(call.with_arguments(bias=None, alpha=None), dtype)
 
 
 def _sum(call: Call, dtype: torch.dtype, product: Tensor | None = None) -> Tensor:
     """The activation's input, from the product if that is at hand."""
-    if product is not None and call.alpha is not None:
-        scaled = product * call.alpha.to(dtype)
-        return scaled if call.bias is None else scaled + call.bias.to(dtype)
-    return MM(
-        *call._replace(residual=None).tensors,
-        lhs_scheme=call.lhs_scheme, rhs_scheme=call.rhs_scheme, out_dtype=dtype, strategy=call.strategy,
-    )  # fmt: skip
-
-
-def _activation_grad(activation: str, grad: Tensor, y: Tensor) -> Tensor:
-    if activation == "relu":
-        return aten.threshold_backward(grad, y, 0)
-    if activation in ("gelu", "gelu_tanh"):
-        return aten.gelu_backward(grad, y, approximate="tanh" if activation == "gelu_tanh" else "none")
-    if activation == "swiglu":
-        gate, up = y[..., 0::2], y[..., 1::2]
-        return torch.stack((_activation_grad("silu", grad * up, gate), grad * aten.silu(gate)), -1).view(y.shape)
-    if not torch.is_grad_enabled() and not torch_private.in_dual_level():
-        return aten.silu_backward(grad, y)  # one kernel, but it has no derivative of its own
-    sigmoid = y.sigmoid()
-    return grad * sigmoid * (1 + y * (1 - sigmoid))
-
-
-def _activation_tangent(activation: str, y_tangent: Tensor, y: Tensor) -> Tensor:
-    y_tangent = y_tangent.expand_as(y)
-    if activation != "swiglu":
-        return _activation_grad(activation, y_tangent, y)
-    gate, up = y[..., 0::2], y[..., 1::2]
-    return _activation_grad("silu", y_tangent[..., 0::2] * up, gate) + aten.silu(gate) * y_tangent[..., 1::2]
+    alpha, bias = call.epilogue.alpha, call.epilogue.bias
+    if product is not None and alpha is not None:
+        scaled = product * alpha.to(dtype)
+        return scaled if bias is None else scaled + bias.to(dtype)
+    return call._replace(epilogue=Epilogue(alpha, bias, out_dtype=dtype)).run()

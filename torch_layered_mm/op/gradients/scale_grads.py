@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...call.call import Operand
 from ...errors import UnavailableError
-from ...quant.decode import decode_scale, dequantize, values_shape
 from ...quant.dtypes import FLOATS, wide
-from ...quant.scheme import Scheme
+from ...quant.operand import Operand
+from ...quant.scales import decode_scale
 from ...quant.windows import whole
 from ..library import library
 from .value_grads import values_grad
@@ -28,34 +27,28 @@ def scale_grads(grad: Tensor, operand: Operand, other: Operand, strategy: str | 
 
     The operands are (*batch, free, K), and `grad` is that of their product, (*batch, free, other's free).
     """
-    if other.scheme is None:
+    if other.is_dense:
         if other.data.dtype not in FLOATS:
             other = Operand(other.data.to(wide(grad.dtype)))
         grad = grad.to(other.data.dtype)
-    other_scheme = None if other.scheme is None else str(other.scheme)
-    return _FirstOrder.apply(grad, *operand[:3], *other[:3], str(operand.scheme), other_scheme, strategy)
+    return _FirstOrder.apply(grad, *operand.tensors, *other.tensors, operand.spelling, other.spelling, strategy)
 
 
-def _by_slabs(
-    grad: Tensor,
-    codes: Tensor,
-    scale: Tensor,
-    zero: Tensor | None,
-    other_data: Tensor,
-    other_scale: Tensor | None,
-    other_zero: Tensor | None,
-    scheme_text: str,
-    other_scheme: str | None,
-    strategy: str | None,
-) -> tuple[Tensor, Tensor]:
-    scheme, dtype = Scheme.parse(scheme_text), wide(grad.dtype)
-    other = Operand(other_data, other_scale, other_zero, None if other_scheme is None else Scheme.parse(other_scheme))
-    shape, blocks = values_shape(codes, scheme), scheme.blocks(codes.dim())
-    *batch, free, k = shape
-    scale_grad, value_sums = (part.zero_() for part in _empty(grad, codes, scale, zero, None, None, None, scheme_text))
-    unit = grad.new_ones((1,) * codes.dim(), dtype=dtype)
+def nested(grad: Tensor, *arguments: Any) -> tuple[Tensor, Operand, Operand, str | None]:
+    """The arguments of `scale_grads`, from those of its operator."""
+    codes, scale, zero, other, other_scale, other_zero, scheme, other_scheme, strategy = arguments
+    return grad, Operand(codes, scale, zero, scheme), Operand(other, other_scale, other_zero, other_scheme), strategy
 
-    folds = other.scheme is None and math.prod(batch) == 1
+
+def _by_slabs(*arguments: Any) -> tuple[Tensor, Tensor]:
+    grad, operand, other, strategy = nested(*arguments)
+    assert operand.scheme is not None and operand.scale is not None
+    dtype, blocks = wide(grad.dtype), operand.scheme.blocks(operand.data.dim())
+    *batch, free, k = operand.shape
+    scale_grad, value_sums = (part.zero_() for part in _empty(*arguments))
+    unscaled = operand._replace(scale=grad.new_ones((1,) * len(blocks), dtype=dtype))
+
+    folds = other.is_dense and math.prod(batch) == 1
     step = max(GRAD_SLAB // max(k * (1 if folds else math.prod(grad.shape[:-2])), 1), 1)
     block = blocks[-2] or free
     start = 0
@@ -65,12 +58,12 @@ def _by_slabs(
         rows = slice(start, min(stop, free))
         values = values_grad(grad[..., rows, :], other, (*batch, rows.stop - start, k), dtype, None, strategy)
         target = (..., slice(start // block, (rows.stop - 1) // block + 1), slice(None))
-        if zero is not None:
+        if operand.zero is not None:
             value_sums[target] += _block_sums(values, blocks)
-        values *= dequantize(codes, unit, zero, scheme, dtype, (*whole(batch), rows, slice(0, k)))
+        values *= unscaled.dequantize(dtype, (*whole(batch), rows, slice(0, k)))
         scale_grad[target] += _block_sums(values, blocks)
         start = rows.stop
-    return scale_grad, value_sums.mul_(decode_scale(scale, dtype)).neg_()
+    return scale_grad, value_sums.mul_(decode_scale(operand.scale, dtype)).neg_()
 
 
 def _block_sums(values: Tensor, blocks: tuple[int, ...]) -> Tensor:
@@ -85,9 +78,10 @@ def _block_sums(values: Tensor, blocks: tuple[int, ...]) -> Tensor:
     return values
 
 
-def _empty(grad: Tensor, codes: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    scheme = Scheme.parse(rest[5])
-    shape = scheme.scale_shape(values_shape(codes, scheme))
+def _empty(*arguments: Any) -> tuple[Tensor, Tensor]:
+    grad, operand, *_ = nested(*arguments)
+    assert operand.scheme is not None
+    shape = operand.scheme.scale_shape(operand.shape)
     return grad.new_empty(shape, dtype=wide(grad.dtype)), grad.new_empty(shape, dtype=wide(grad.dtype))
 
 

@@ -7,26 +7,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...call.call import Operand
+from ...call.call import Call, Epilogue
 from ...call.strategy import FLOAT32_PRECISIONS, Strategy
 from ...quant.dtypes import wide
-from ..library import MM
-
-
-def transposed(operand: Operand) -> Operand:
-    """Views of the same data, with the free axis as the one to contract."""
-    data, scale, zero, scheme = operand
-    return Operand(data.mT, _flip(scale), _flip(zero), None if scheme is None else scheme.transposed())
+from ...quant.operand import Operand
 
 
 def multiply(lhs: Operand, rhs: Operand, alpha: Tensor | None, out_dtype: torch.dtype, strategy: str | None) -> Tensor:
     """alpha * (lhs @ rhs.mT)."""
-    return MM(
-        lhs.data, rhs.data.mT, None, lhs.scale, _flip(rhs.scale), lhs.zero, _flip(rhs.zero), alpha,
-        lhs_scheme=None if lhs.scheme is None else str(lhs.scheme),
-        rhs_scheme=None if rhs.scheme is None else str(rhs.scheme),
-        out_dtype=out_dtype, strategy=strategy,
-    )  # fmt: skip
+    return Call(lhs, rhs.map(lambda part: part.mT), Epilogue(alpha, out_dtype=out_dtype), strategy).run()
 
 
 def values_grad(
@@ -39,14 +28,14 @@ def values_grad(
     column_major: bool = False,
 ) -> Tensor:
     """The gradient of an operand of this shape, from that of its product with `other`: (*batch, free, other's free)."""
-    if other.scheme is None and all(map(is_one, shape[:-2])) and _can_fold(grad.mT) and _can_fold(other.data):
+    if other.is_dense and all(map(is_one, shape[:-2])) and _can_fold(grad.mT) and _can_fold(other.data):
         # A weight that all batches share: one long sum, in place of a weight-sized gradient for each batch.
         grad, other = _fold(grad.mT).mT, Operand(_fold(other.data))
     out_dtype = wide(dtype) if _summed_dims(grad.shape[:-2], shape[:-2]) else dtype
     if column_major:
-        total = multiply(transposed(other), Operand(grad), alpha, out_dtype, strategy).mT
+        total = multiply(other.transposed(), Operand(grad), alpha, out_dtype, strategy).mT
     else:
-        total = multiply(Operand(grad), transposed(other), alpha, out_dtype, strategy)
+        total = multiply(Operand(grad), other.transposed(), alpha, out_dtype, strategy)
     return sum_to(total, shape, dtype)
 
 
@@ -85,7 +74,3 @@ def _can_fold(tensor: Tensor) -> bool:
     """A DTensor can merge its rows into its batches only if no more than the outermost of them is sharded."""
     inner = range(1, tensor.dim() - 1)
     return not any(getattr(placement, "dim", None) in inner for placement in getattr(tensor, "placements", ()))
-
-
-def _flip(part: Tensor | None) -> Tensor | None:
-    return None if part is None else part.mT

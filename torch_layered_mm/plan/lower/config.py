@@ -80,6 +80,7 @@ class TileConfig(NamedTuple):
 class EpilogueConfig(NamedTuple):
     dtype: torch.dtype
     activation: str | None
+    sums_per_output: int
     alpha: ViewConfig | None
     bias: ViewConfig | None
     residual: ViewConfig | None

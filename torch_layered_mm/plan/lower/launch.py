@@ -40,6 +40,14 @@ class Launch(NamedTuple):
     max_registers: int | None = None
 
 
+class Buffer(NamedTuple):
+    """Transient memory that a plan's launches share."""
+
+    elements: int
+    dtype: torch.dtype
+    purpose: str
+
+
 def offset_dtype(largest_offset: int) -> torch.dtype:
     return torch.int32 if largest_offset < 2**31 else torch.int64
 

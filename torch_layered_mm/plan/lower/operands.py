@@ -6,7 +6,9 @@ from typing import TypeVar
 
 import torch
 
+from ...call.call import NAMES
 from ...integers import cdiv
+from ...quant.operand import OPERAND_PARTS
 from ..problem.lines import line
 from ..problem.problem import ALIGNMENT, WHOLE, Layout, OperandLayout
 from ..select.selection import Selection, Tiled
@@ -19,10 +21,10 @@ T = TypeVar("T")
 
 def operand_config(selection: Selection, operand: Tiled, binder: Binder) -> OperandConfig:
     name, side, rows, register = operand
-    shape, kind = selection.problem.shape(name), selection.algorithm.reader
+    shape, (kind, has_descriptors, _) = selection.problem.shape(name), selection.algorithm.reader
     stage = stage_config(side, register, selection.scaling_of(side), selection.device)
     # Triton pipelines a tile whose rows are contiguous only if it reaches the dot with no transposition.
-    may_turn = kind != "pointers" or stage.packed_rows or operand == selection.operands[1]
+    may_turn = has_descriptors or stage.packed_rows or operand == selection.operands[1]
     transposed = may_turn and line(side.loaded, shape).axis == -2
     reader = reader_config(
         name, side, stage, shape, "mk" if name == "lhs" else "nk", (rows, selection.depth), transposed, binder
@@ -33,16 +35,16 @@ def operand_config(selection: Selection, operand: Tiled, binder: Binder) -> Oper
 
     # M is left out, since it changes from call to call. A prefetch reaches one step past the end.
     whole_rows = name == "rhs" and shape[-2] % rows == 0
-    whole_steps = shape[-1] % selection.depth == 0 and not selection.prefetch
-    views = {part: _unmasked(getattr(reader, part), whole_rows, whole_steps) for part in ("data", "scale", "zero")}
+    whole_steps = shape[-1] % selection.depth == 0 and not selection.options.prefetches
+    views = {part: _unmasked(getattr(reader, part), whole_rows, whole_steps) for part in OPERAND_PARTS}
     if reader.transposed:
         views["data"] = _unmasked(reader.data, whole_steps, whole_rows)
     reader = reader._replace(kind=kind, precompute=selection.precompute, **views)  # type: ignore[arg-type]
-    if selection.stages > 1 and selection.device.sm:
-        zero = _pipelined(selection, reader, reader.zero, binder.pointers.get(f"{name}_zero"))
-        scale = _pipelined(selection, reader, reader.scale, binder.pointers.get(f"{name}_scale"))
+    if selection.stages > 1 and selection.device.capabilities.has_async_loads:
+        zero = _pipelined(selection, reader, reader.zero, binder.pointers.get(NAMES[name].zero))
+        scale = _pipelined(selection, reader, reader.scale, binder.pointers.get(NAMES[name].scale))
         reader = reader._replace(zero=zero, scale=reader.scale if stage.scaling == "total" else scale)
-    if kind != "pointers":
+    if has_descriptors:
         reader = _described(reader, name, side.loaded, shape, binder)
     return OperandConfig(reader, stage)
 
@@ -65,8 +67,8 @@ def reader_config(
     return ReaderConfig(
         "pointers", tile[0], tile[1],
         binder.view(name, data._replace(axes=order(data.axes)), order(shape), "".join(order(sizes)), packed=True),
-        scale and binder.view(f"{name}_scale", scale, shape, sizes),
-        side.zero and binder.view(f"{name}_zero", side.zero, shape, sizes),
+        scale and binder.view(NAMES[name].scale, scale, shape, sizes),
+        side.zero and binder.view(NAMES[name].zero, side.zero, shape, sizes),
         transposed=transposed,
     )  # fmt: skip
 
@@ -92,14 +94,15 @@ def _pipelined(
 
 def _described(reader: ReaderConfig, name: str, layout: Layout, shape: tuple[int, ...], binder: Binder) -> ReaderConfig:
     batched = any(axis != WHOLE for axis in layout.axes[:-2])
-    order = [0] * batched + ([-1, -2] if reader.transposed else [-2, -1])
+    matrix_axes = (-1, -2) if reader.transposed else (-2, -1)
+    order = (0, *matrix_axes) if batched else matrix_axes
     extents = tuple(shape[axis] // layout.axes[axis].covers for axis in order)
     tile = (1, reader.rows, reader.depth)
     box = tuple(tile[axis] // layout.axes[axis].covers for axis in order)
     # A single row has no stride of its own, and a descriptor wants one.
     pitch = layout.axes[order[-2]].stride or cdiv(extents[-1], ALIGNMENT) * ALIGNMENT
     binder.strides[reader.data.row.slot] = pitch
-    descriptor = Descriptor(extents, (*[layout.axes[0].stride] * batched, pitch, 1), box)
+    descriptor = Descriptor(extents, (layout.axes[0].stride, pitch, 1) if batched else (pitch, 1), box)
     binder.pointers[name] = binder.pointers[name]._replace(
         alignment=ALIGNMENT, descriptor=descriptor if reader.kind == "host_tma" else None
     )

@@ -6,6 +6,7 @@ kernels/decode.py holds the plain twins.
 """
 
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -26,19 +27,9 @@ class Decoder(NamedTuple):
 
 def decoder(format: Format, dtype: torch.dtype, device: Device, biased: bool = False) -> Decoder | None:
     """`biased` leaves out the last addition, for a caller who folds it into a zero point. None if there is no PTX."""
-    if dtype not in _TYPES or not device.has_inline_ptx:
+    if dtype not in _TYPES or format.kind not in _BY_KIND or not device.capabilities.has_inline_ptx:
         return None
-    bias = 0
-    if format.name == "e4m3" and device.sm < 89:
-        lines = _e4m3_by_bits(dtype)
-    elif format.kind == "float":
-        lines = _float8(format, dtype)
-    elif format.kind == "table":
-        lines = _table(format, dtype)
-    elif format.bits == 8 and dtype == torch.bfloat16:
-        lines, bias = _bytes_to_bfloat16(format)
-    else:
-        lines, bias = _into_mantissa(format, dtype)
+    lines, bias = _BY_KIND[format.kind](format, dtype, device)
     outputs = 16 // format.bits
     if bias and not biased:
         lines += [f"mov.b32 a, {_pair(1, dtype)}", f"mov.b32 b, {_pair(-bias, dtype)}"]
@@ -58,6 +49,25 @@ def multiply(dtype: torch.dtype) -> str:
     return _block(f"mov.b32 a, {_pair(-0.0, dtype)}", f"fma.rn.{_TYPES[dtype]} $0, $1, $2, a")
 
 
+def _integers(format: Format, dtype: torch.dtype, device: Device) -> tuple[list[str], int]:
+    is_too_wide = format.bits == 8 and dtype == torch.bfloat16
+    return _bytes_to_bfloat16(format) if is_too_wide else _into_mantissa(format, dtype)
+
+
+def _floats(format: Format, dtype: torch.dtype, device: Device) -> tuple[list[str], int]:
+    lacks_conversion = format.dtype == torch.float8_e4m3fn and not device.capabilities.has_e4m3_conversion
+    return _e4m3_by_bits(dtype) if lacks_conversion else _float8(format, dtype), 0
+
+
+# For each kind of format, the instructions and their result's bias.
+_BY_KIND: dict[str, Callable[[Format, torch.dtype, Device], tuple[list[str], int]]] = {
+    "signed": _integers,
+    "unsigned": _integers,
+    "float": _floats,
+    "table": lambda format, dtype, device: (_table(format, dtype), 0),
+}
+
+
 def _into_mantissa(format: Format, dtype: torch.dtype) -> tuple[list[str], int]:
     """Drops each code into the low mantissa bits of a float whose last place is 1.
 
@@ -65,7 +75,7 @@ def _into_mantissa(format: Format, dtype: torch.dtype) -> tuple[list[str], int]:
     that leaves room to fold in any uint8 zero point exactly.
     """
     base = 128 if dtype == torch.bfloat16 else 1024
-    magic = _pair(-(base + format.largest), dtype)
+    magic = _pair(-(base + format.range()[1]), dtype)
     mask = f"{(2**format.bits - 1) * 0x10001:#x}"
     if format.bits == 8:
         lines = ["prmt.b32 $0, x, 0, 0x1100", "prmt.b32 $1, x, 0, 0x3322"]
@@ -75,7 +85,7 @@ def _into_mantissa(format: Format, dtype: torch.dtype) -> tuple[list[str], int]:
             lines += [f"shr.b32 a, x, {2 * pair * format.bits}", f"shr.b32 b, x, {(2 * pair + 1) * format.bits}"]
             lines += [f"prmt.b32 ${4 * pair + byte}, a, b, {0x4400 + 0x1111 * byte:#x}" for byte in range(4)]
     lines += [f"lop3.b32 ${index}, ${index}, {mask}, {magic}, {_AND_XOR}" for index in range(16 // format.bits)]
-    return lines, -int(base + format.largest)
+    return lines, -int(base + format.range()[1])
 
 
 def _bytes_to_bfloat16(format: Format) -> tuple[list[str], int]:
@@ -93,7 +103,7 @@ def _bytes_to_bfloat16(format: Format) -> tuple[list[str], int]:
 
 
 def _float8(format: Format, dtype: torch.dtype) -> list[str]:
-    if format.name == "e5m2":  # the upper byte of an fp16
+    if format.dtype == torch.float8_e5m2:  # the upper byte of an fp16
         lines = ["prmt.b32 $0, x, 0, 0x1404", "prmt.b32 $1, x, 0, 0x3424"]
     else:
         lines = ["mov.b32 {p, q}, x", "cvt.rn.f16x2.e4m3x2 $0, p", "cvt.rn.f16x2.e4m3x2 $1, q"]
@@ -147,7 +157,9 @@ def _table(format: Format, dtype: torch.dtype) -> list[str]:
         lines += ["shr.b32 other, x, 1", f"lop3.b32 other, other, 0x44444444, 0x32103210, {_AND_OR}"]
     for half in range(2):
         if half:
-            lines += ["shr.b32 index, index, 16"] + ["shr.b32 other, other, 16"] * (not is_mirrored)
+            lines += ["shr.b32 index, index, 16"]
+        if half and not is_mirrored:
+            lines += ["shr.b32 other, other, 16"]
         for out, shift in (("a", 0), ("b", 8)):
             lines.append(look_up(out, 0, shift))
             if not is_mirrored:

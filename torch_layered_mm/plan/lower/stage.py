@@ -10,6 +10,7 @@ from ..target.device import Device
 from . import ptx
 from .config import DecodeConfig, StageConfig
 
+_OWN_DECODERS = ("e4m3", "e5m2", "e2m1")  # in kernels/decode.py, where the others share their kind's
 _BYTE_FORMATS = {format.dtype: format for format in FORMATS.values() if format.bits == 8 and format.dtype}
 
 
@@ -36,7 +37,7 @@ def stage_config(side: OperandLayout, register: torch.dtype, scaling: str | None
 
 def decodes_zero_code(side: OperandLayout) -> bool:
     """Whether the zero bits that stand in past the end of K decode to 0."""
-    return side.format is None or not (side.format.has_zero or (side.format.table and side.format.table[0]))
+    return side.format is None or side.format.zero_bits_are_zero
 
 
 def _rounds_once(side: OperandLayout, register: torch.dtype, scaling: str | None) -> bool:
@@ -49,7 +50,7 @@ def _rounds_once(side: OperandLayout, register: torch.dtype, scaling: str | None
 
 
 def _decode(format: Format, dtype: torch.dtype, device: Device, biased: bool = False) -> DecodeConfig:
-    decoder = format.name if format.kind == "float" or format.name == "e2m1" else format.kind
+    decoder = format.name if format.name in _OWN_DECODERS else format.kind
     return DecodeConfig(decoder, format.bits, format.table, ptx.decoder(format, dtype, device, biased), dtype)
 
 

@@ -1,0 +1,1 @@
+"""A product's sizes, layouts and line sizes. It may import `call`."""

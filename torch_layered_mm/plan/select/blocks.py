@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from ...call.activations import is_exact
+from ...call.algorithms import Algorithm
 from ...call.strategy import Strategy
 from ...integers import cdiv, ceil_power_of_two
 from ...quant.dtypes import HALVES
@@ -12,8 +14,9 @@ from ..problem.lines import problem_line, smallest_tile
 from ..problem.problem import Problem
 from ..target.device import KIB, Device
 from .dtypes import MIN_BYTE_DEPTH, Dtypes, stored_as
-from .ranking import Algorithm
+from .options import ManualOptions
 from .selection import THIN
+from .split_k import general_split
 
 # In multiply-adds of a tensor core: bringing one value to it (three times that with unpacking), and writing one
 # partial sum and reading it back.
@@ -39,13 +42,15 @@ def first_guess(
 ) -> Guess:
     if forced.block:
         return Guess(forced.block, _warps_for(forced.block, algorithm), 3, "the block is forced")
-    if forced.multi_row:
-        return _multi_row(m, problem, dtypes, forced)
-    if algorithm.tile == "vecmat":
+    if rows := ManualOptions.of(forced).tile_rows(m, warps := forced.warps or 4):
+        depth = _group_depth(problem, dtypes, 64 if dtypes.lhs.itemsize <= 2 else 16)
+        block = (16 * rows * warps, clamp(64, problem.n, 16), depth)
+        return Guess(block, warps, 3, f"{rows} rows of tiles for each warp")
+    if algorithm.tile.is_vector:
         return _vecmat(m, problem)
-    if algorithm.tile == "unit":
+    if not algorithm.tile.is_matrix:
         return _unit(m, problem, algorithm)
-    if min(m, problem.n) <= THIN and not algorithm.specialized:
+    if min(m, problem.n) <= THIN and not algorithm.reader.is_specialized:
         return _thin(m, problem, device, dtypes)
     batches = 1 if forced.batch_invariant else problem.batches
     return _general(m, batches, problem, device, algorithm, dtypes, precision)
@@ -61,7 +66,7 @@ def _oriented(m: int, n: int, short: int, long: int, depth: int) -> tuple[int, i
 
 def _warps_for(block: tuple[int, int, int], algorithm: Algorithm) -> int:
     outputs = block[0] * block[1]
-    if algorithm.tile != "dot":
+    if not algorithm.tile.is_matrix:
         return 8 if outputs * block[2] > 32768 else 4
     return 8 if outputs >= 128 * 128 else 4 if outputs >= 64 * 64 else 2
 
@@ -79,7 +84,7 @@ def _group_depth(problem: Problem, dtypes: Dtypes, depth: int) -> int:
 def _vecmat(m: int, problem: Problem) -> Guess:
     # A vector can't be packed along its free axis, and swiglu needs two columns.
     lhs_can, rhs_can = (smallest_tile(problem, name)[0] == 1 for name in ("lhs", "rhs"))
-    lhs_is_vector = lhs_can and (m <= problem.n or not rhs_can or problem.activation == "swiglu")
+    lhs_is_vector = lhs_can and (m <= problem.n or not rhs_can or problem.sums_per_output > 1)
     name, extent = ("rhs", problem.n) if lhs_is_vector else ("lhs", m)
     along_k = problem_line(problem, name).axis != -2
     elements = 2048 if problem.sum_dtype.itemsize == 8 else 4096  # 32 registers of sums for each thread
@@ -91,7 +96,7 @@ def _vecmat(m: int, problem: Problem) -> Guess:
 
 def _unit(m: int, problem: Problem, algorithm: Algorithm) -> Guess:
     depth = clamp(8, problem.k)
-    if algorithm.name == "naive":
+    if algorithm.is_baseline:
         return Guess((8, 16, depth), 4, 1, "one output for each thread")
     side = 32 if problem.sum_dtype.itemsize == 8 or depth > 4 else 64
     block = (clamp(side, m), clamp(side, problem.n), depth)
@@ -104,9 +109,10 @@ def _thin(m: int, problem: Problem, device: Device, dtypes: Dtypes) -> Guess:
         depth, warps = 32, 4
     else:
         depth, warps = _group_depth(problem, dtypes, 64 if weight.bits == 16 else 128), 2
-    tokens = clamp(THIN, min(m, problem.n), 8 if device.sm else 16)
+    tokens = clamp(THIN, min(m, problem.n), device.capabilities.narrowest_dot)
     rows = 64
-    if device.sm and device.shared_bytes < 128 * KIB and tokens == 16 and weight.bits <= 4 and warps == 2:
+    is_cramped = device.capabilities.has_async_loads and device.shared_bytes < 128 * KIB
+    if is_cramped and tokens == 16 and weight.bits <= 4 and warps == 2:
         rows, warps = 128, 4  # or the tokens would take the shared memory that the weights in flight need
     block = _oriented(m, problem.n, tokens, clamp(rows, max(m, problem.n), 16), depth)
     return Guess(block, warps, 4, "bound by memory: many small blocks, the long operand on the left, K split to fill")
@@ -123,16 +129,16 @@ def _general(
     # fp8 and scaled products keep a second accumulator, which leaves no room for the widest block.
     has_one_total = dtypes.lhs in (*HALVES, torch.int8) and not (problem.lhs.group or problem.rhs.group)
     # Specialized warps have fewer registers, and write a block in one piece.
-    is_light = problem.out.dtype.itemsize == 2 and problem.activation in (None, "relu") and not problem.residual
+    is_light = problem.out.dtype.itemsize == 2 and is_exact(problem.activation) and not problem.residual
     if (
-        algorithm.reader != "pointers"
-        and device.has_async_dot
+        algorithm.reader.has_descriptors
+        and device.capabilities.has_async_dot
         and as_stored
         and has_one_total
-        and (is_light or not algorithm.specialized)
+        and (is_light or not algorithm.reader.is_specialized)
     ):
         shapes.insert(0, (128, 256))
-    if algorithm.specialized:
+    if algorithm.reader.is_specialized:
         shapes = [shape for shape in shapes if shape[0] == 128] or [(128, 64)]  # two consumers of 64 rows each
 
     sides = (problem.lhs, problem.rhs)
@@ -147,22 +153,5 @@ def _general(
         return cdiv(blocks * splits, device.multiprocessors) * work
 
     block = (*min(shapes, key=cost), depth)
-    stages = 3 if block[1] == 256 or not device.has_async_dot else 4
+    stages = 3 if block[1] == 256 or not device.capabilities.has_async_dot else 4
     return Guess(block, _warps_for(block, algorithm), stages, "bound by arithmetic: the block with the cheapest waves")
-
-
-def _multi_row(m: int, problem: Problem, dtypes: Dtypes, forced: Strategy) -> Guess:
-    """Each warp takes one or more rows of 16-row tiles. `adaptive<n>` takes two if M then still has n blocks."""
-    warps, setting = forced.warps or 4, forced.multi_row or ""
-    rows = 1
-    if setting.startswith("always"):
-        rows = int(setting.removeprefix("always"))
-    elif setting.startswith("adaptive") and m >= int(setting.removeprefix("adaptive")) * 32 * warps:
-        rows = 2
-    depth = _group_depth(problem, dtypes, 64 if dtypes.lhs.itemsize <= 2 else 16)
-    return Guess((16 * rows * warps, clamp(64, problem.n, 16), depth), warps, 3, f"{rows} rows of tiles for each warp")
-
-
-def general_split(m: int, problem: Problem, blocks: int, slots: int) -> int:
-    """As many slices as fit in one wave, while the partial sums stay small beside the operands."""
-    return max(1, min(slots // max(blocks, 1), problem.k // (8 * max(min(m, problem.n), 64))))

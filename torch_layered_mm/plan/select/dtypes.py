@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...call.algorithms import Tile
 from ...quant.dtypes import FLOAT8S, FLOATS, HALVES
 from ..problem.problem import OperandLayout, Problem
 from ..target.device import Device
@@ -26,9 +27,9 @@ class Dtypes(NamedTuple):
         return self.lhs.itemsize == 1
 
 
-def adjust_dtypes(problem: Problem, device: Device, tile: str, precision: str | None, allow_codes: bool) -> Dtypes:
+def adjust_dtypes(problem: Problem, device: Device, tile: Tile, precision: str | None, allow_codes: bool) -> Dtypes:
     total, sides = problem.sum_dtype, (problem.lhs, problem.rhs)
-    if tile != "dot":
+    if not tile.is_matrix:
         return Dtypes(total, total, total, total)
 
     lhs, rhs = (_code_dtype(side) for side in sides)

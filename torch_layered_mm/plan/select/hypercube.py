@@ -4,6 +4,7 @@ import math
 
 from ...errors import InvalidConfigError, InvalidInputError
 from ...integers import cdiv
+from .refusal import Refusal
 from .selection import Selection
 
 Grid = tuple[int, int, int]
@@ -24,7 +25,7 @@ def grid(selection: Selection) -> Grid:
     problem = selection.problem
     rows, cols = cdiv(problem.m, selection.block[0]), cdiv(problem.n, selection.block[1])
     layers = problem.batches * selection.split_k
-    runs = cdiv(checked_count(rows * cols * layers), selection.partition)
+    runs = cdiv(checked_count(rows * cols * layers), selection.options.partition)
     if selection.cube_count == "flattened":
         return runs, 1, 1
     if selection.cube_count == "sm":
@@ -36,13 +37,14 @@ def grid(selection: Selection) -> Grid:
 
     lines, length = (cols, rows) if selection.order.endswith("col") else (rows, cols)
     if max(lines, layers) > MAX_GRID_YZ:
-        raise InvalidConfigError(
-            f"strategy: cube_count=from_problem needs a grid of {length} x {lines} x {layers}, and y and z stop at "
-            f"{MAX_GRID_YZ}; use cube_count=flattened"
+        raise Refusal(
+            InvalidConfigError,
+            f"cube_count=from_problem needs a grid of {length} x {lines} x {layers}, and y and z stop at "
+            f"{MAX_GRID_YZ}; use cube_count=flattened",
         )
-    return cdiv(length, selection.partition), lines, layers
+    return cdiv(length, selection.options.partition), lines, layers
 
 
 def is_looped(selection: Selection) -> bool:
     """Whether a program may own other than exactly one block."""
-    return selection.partition > 1 or selection.cube_count in ("sm", "spread")
+    return selection.options.partition > 1 or selection.cube_count in ("sm", "spread")

@@ -1,4 +1,4 @@
-"""Faults of the compiler, each gated by architecture and version, with its source."""
+"""Faults of the compiler, each with the architectures and versions that have it, and its source."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,18 +21,6 @@ WGMMA_FROM_REGISTERS = Fault(
     "ptxas before 13.3 may reuse a register that the instruction is still reading",
     "triton-lang/triton#11781",
     lambda device: device.sm == 90 and device.triton <= (3, 8),  # these ship ptxas 12.8 and 12.9 for Hopper
-)
-CHAINED_DOTS = Fault(
-    "two dots through one accumulator in a K step",
-    "the sum is wrong for 64 rows or more, so every K step here is one dot",
-    "triton-lang/triton#10821",
-    lambda device: device.sm in (100, 103),
-)
-SPECIALIZED_HOST_DESCRIPTORS = Fault(
-    "warp specialization with host descriptors",
-    "the compiler crashes, so `specialized` builds its descriptors on the device",
-    "seen on Triton 3.6 and 3.8",
-    lambda device: device.sm == 90 or (device.sm == 100 and device.triton < (3, 7)),
 )
 SPECIALIZED_WARPS = Fault(
     "warp specialization with other than 4 warps",
@@ -70,14 +58,8 @@ FLOAT64_FROM_NARROW = Fault(
     "seen on Triton 3.6",
     lambda device: device.sm > 0,
 )
-DOT_SCALED = Fault(
-    "tl.dot_scaled",
-    "it faults, so microscaled operands are unpacked by hand",
-    "triton-lang/triton#11733 and #11735",
-    lambda device: device.sm == 120 and device.triton == (3, 8),
-)
 
 FAULTS = (
-    WGMMA_FROM_REGISTERS, CHAINED_DOTS, SPECIALIZED_HOST_DESCRIPTORS, SPECIALIZED_WARPS, SPECIALIZED_SWIGLU,
-    SPECIALIZED_BATCHES, SPECIALIZED_TRANSPOSES, SHALLOW_UNPACKED_DOT, FLOAT64_FROM_NARROW, DOT_SCALED,
+    WGMMA_FROM_REGISTERS, SPECIALIZED_WARPS, SPECIALIZED_SWIGLU,
+    SPECIALIZED_BATCHES, SPECIALIZED_TRANSPOSES, SHALLOW_UNPACKED_DOT, FLOAT64_FROM_NARROW,
 )  # fmt: skip

@@ -5,13 +5,58 @@ import functools
 import importlib.metadata
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ...errors import InvalidInputError
+from ...quant.dtypes import FLOAT8S, HALVES
 
 KIB = 1024
 REGISTERS = 65536  # 32-bit registers that one block of threads may use, on every card here
+
+
+class Capabilities(NamedTuple):
+    """What the planner may ask about an architecture. Faults of its compiler are in `compiler_faults.py`."""
+
+    dot_dtypes: tuple[torch.dtype, ...]  # that `tl.dot` takes
+    narrowest_dot: int = 16  # columns of a matrix instruction's right side
+    has_tf32: bool = False
+    has_async_loads: bool = False  # to shared memory, which Triton issues for four bytes a thread or more
+    has_register_dot: bool = False  # an operand that is decoded in registers can stay there
+    has_register_limit: bool = False  # the assembler takes one
+    has_inline_ptx: bool = False
+    has_e4m3_conversion: bool = False
+    has_descriptors: bool = False
+    has_async_dot: bool = False  # the matrix instructions read shared memory: `wgmma` and `tcgen05`
+    specializes_warps: bool = False
+    specializes_one_loop: bool = False  # its specializer wants the loops over blocks and over K fused
+    stages: int | None = None  # that suit every block
+
+
+_WIDE, _NARROW = (torch.float32, torch.float64), (*HALVES, torch.int8)
+# Triton no longer uses the tensor cores of cards before Ampere.
+_TURING = Capabilities(_WIDE, 8, has_async_loads=True, has_register_dot=True, has_register_limit=True)
+_AMPERE = _TURING._replace(dot_dtypes=_WIDE + _NARROW, has_tf32=True, has_inline_ptx=True)
+_ADA = _AMPERE._replace(dot_dtypes=_WIDE + _NARROW + FLOAT8S, has_e4m3_conversion=True)
+_HOPPER = _ADA._replace(has_descriptors=True, has_async_dot=True, specializes_warps=True)
+_BLACKWELL = _HOPPER._replace(specializes_one_loop=True)
+_AMD = Capabilities(_WIDE + _NARROW, stages=2)  # gfx942's fp8 has another bias
+
+# By the first compute capability that has them, by AMD's name, or for the rest of a backend.
+_NVIDIA = {
+    120: _BLACKWELL._replace(has_async_dot=False),
+    100: _BLACKWELL,
+    90: _HOPPER,
+    89: _ADA,
+    80: _AMPERE,
+    0: _TURING,
+}
+_OTHERS: dict[int | str, Capabilities] = {
+    "gfx942": _AMD._replace(has_tf32=True),
+    "hip": _AMD,
+    "interpreter": Capabilities(_WIDE + _NARROW + FLOAT8S, has_tf32=True, has_descriptors=True),
+}
 
 
 @dataclass(frozen=True)
@@ -30,29 +75,13 @@ class Device:
         return self.arch if isinstance(self.arch, int) and self.backend == "cuda" else 0
 
     @property
-    def has_descriptors(self) -> bool:
-        return self.sm >= 90 or self.backend == "interpreter"
-
-    @property
-    def has_async_dot(self) -> bool:
-        """Whether the matrix instructions read their operands from shared memory: `wgmma` and `tcgen05`."""
-        return 90 <= self.sm < 120
-
-    @property
-    def has_tf32(self) -> bool:
-        return self.sm >= 80 or self.arch == "gfx942" or self.backend == "interpreter"
-
-    @property
-    def has_inline_ptx(self) -> bool:
-        return self.sm >= 80
+    def capabilities(self) -> Capabilities:
+        if self.sm:
+            return next(row for first, row in _NVIDIA.items() if self.sm >= first)
+        return _OTHERS.get(self.arch) or _OTHERS.get(self.backend) or Capabilities(_WIDE + _NARROW)
 
     def multiplies(self, dtype: torch.dtype) -> bool:
-        """Whether `tl.dot` takes this dtype here."""
-        if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
-            return self.sm >= 89 or self.backend == "interpreter"  # gfx942's fp8 has another bias
-        if dtype in (torch.float16, torch.bfloat16, torch.int8):
-            return self.sm >= 80 or self.backend != "cuda"  # Triton no longer uses older tensor cores
-        return dtype in (torch.float32, torch.float64)
+        return dtype in self.capabilities.dot_dtypes
 
 
 GPUS = {

@@ -10,4 +10,5 @@
     encode.py       a kernel of its own, which quantizes activations
 
 A vector lane is an output column throughout, so scales load as they are stored and nothing is summed across lanes.
+They may import `backends.cpu.config` and `call`.
 """

@@ -48,7 +48,7 @@ def _swiglu(y: Value) -> Value:
     return gate * _sigmoid(gate) * up
 
 
-ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
+ON_VECTORS: dict[str | None, Callable[[Value], Value]] = {
     None: lambda y: y,
     "relu": lambda y: y.b.select(y < 0, 0, y),  # keeps NaN
     "gelu": _gelu,

@@ -13,7 +13,7 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 
 Type: TypeAlias = Any
-Operand: TypeAlias = "Value | int | float"
+ValueLike: TypeAlias = "Value | int | float"
 
 
 def vector(element: Type, count: int) -> Type:
@@ -25,7 +25,7 @@ def _width(element: Type) -> int:
 
 
 def _arithmetic(integers: str, floats: str = "", reflected: bool = False) -> Any:
-    def method(self: "Value", other: Operand) -> "Value":
+    def method(self: "Value", other: ValueLike) -> "Value":
         operands = self.raw, self.b.like(self, other).raw
         emit = getattr(self.b.ir, floats if self.is_float else integers)
         return Value(self.b, emit(*(operands[::-1] if reflected else operands)))
@@ -34,7 +34,7 @@ def _arithmetic(integers: str, floats: str = "", reflected: bool = False) -> Any
 
 
 def _comparison(symbol: str) -> Any:
-    def method(self: "Value", other: Operand) -> "Value":
+    def method(self: "Value", other: ValueLike) -> "Value":
         emit = self.b.ir.fcmp_ordered if self.is_float else self.b.ir.icmp_signed
         return Value(self.b, emit(symbol, self.raw, self.b.like(self, other).raw))
 
@@ -106,13 +106,13 @@ class Builder:
         self.ir.position_at_end(function.append_basic_block())
         return [Value(self, argument) for argument in function.args]
 
-    def finish(self, result: Operand = 0) -> None:
+    def finish(self, result: ValueLike = 0) -> None:
         self.ir.ret(self.index(result).raw)
 
     def address_of(self, function: str) -> Value:
         return Value(self, self.ir.ptrtoint(self.module.globals[function], I64))
 
-    def call(self, name: str, result: Type, *arguments: Operand, **flags: Any) -> Value:
+    def call(self, name: str, result: Type, *arguments: ValueLike, **flags: Any) -> Value:
         """Calls an intrinsic, or a function of this module, of another or of the process."""
         raw = [self.index(argument).raw for argument in arguments]
         if name not in self.module.globals:
@@ -122,31 +122,31 @@ class Builder:
     def constant(self, kind: Type, value: float | Sequence[float]) -> Value:
         return Value(self, kind(value))
 
-    def index(self, value: Operand) -> Value:
+    def index(self, value: ValueLike) -> Value:
         return value if isinstance(value, Value) else self.constant(I64, value)
 
-    def like(self, model: Value, value: Operand) -> Value:
+    def like(self, model: Value, value: ValueLike) -> Value:
         return value if isinstance(value, Value) else self.constant(model.type, value)
 
     # Arithmetic that has no operator
 
-    def math(self, name: str, first: Value, *others: Operand) -> Value:
+    def math(self, name: str, first: Value, *others: ValueLike) -> Value:
         """An element-wise intrinsic, such as `fma` or `smin`."""
         return self.call(f"llvm.{name}.{_suffix(first)}", first.type, first, *(self.like(first, x) for x in others))
 
-    def fma(self, left: Value, right: Operand, addend: Operand) -> Value:
+    def fma(self, left: Value, right: ValueLike, addend: ValueLike) -> Value:
         return self.math("fma", left, right, addend)
 
-    def minimum(self, left: Value, right: Operand) -> Value:
+    def minimum(self, left: Value, right: ValueLike) -> Value:
         return self.math("smin", left, right)
 
-    def maximum(self, left: Value, right: Operand) -> Value:
+    def maximum(self, left: Value, right: ValueLike) -> Value:
         return self.math("smax", left, right)
 
     def reduce(self, name: str, values: Value) -> Value:
         return self.call(f"llvm.vector.reduce.{name}.{_suffix(values)}", values.element, values)
 
-    def select(self, condition: Value, yes: Operand, no: Operand) -> Value:
+    def select(self, condition: Value, yes: ValueLike, no: ValueLike) -> Value:
         model = yes if isinstance(yes, Value) else self.index(no)
         return Value(self, self.ir.select(condition.raw, self.like(model, yes).raw, self.like(model, no).raw))
 
@@ -169,7 +169,7 @@ class Builder:
     def load(self, kind: Type, address: Value) -> Value:
         return Value(self, self.ir.load(self._pointer(address).raw, typ=kind, align=1))
 
-    def store(self, address: Value, value: Operand) -> None:
+    def store(self, address: Value, value: ValueLike) -> None:
         self.ir.store(self.index(value).raw, self._pointer(address).raw, align=1)
 
     def set_bits(self, address: Value, bits: Value) -> None:
@@ -207,7 +207,7 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, start: Operand, stop: Operand, step: Operand = 1, carried: list[Value] | None = None
+        self, start: ValueLike, stop: ValueLike, step: ValueLike = 1, carried: list[Value] | None = None
     ) -> Iterator[Value]:
         """`for index in range(start, stop, step)`, which must not be empty."""
         carried = carried or []

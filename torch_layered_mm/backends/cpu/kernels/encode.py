@@ -1,4 +1,4 @@
-"""Quantizes activations to 8 bits, a group of a row at a time. It gives the same bits as `quant/quantize.py`."""
+"""Quantizes activations to 8 bits, a group of a row at a time. It gives the same bits as `quant/encode.py`."""
 
 import math
 
@@ -53,7 +53,7 @@ def _larger(left: Value, right: Value | float) -> Value:
 
 def _scale(high: Value, low: Value, has_no_nan: Value, config: EncodeConfig) -> Value:
     """The least of its dtype that clips nothing. A constant group is its own scale, and so comes back."""
-    b, dtype, top = high.b, config.scale.dtype, config.format.largest
+    b, dtype, top = high.b, config.scale.dtype, config.top
     info, magnitude = torch.finfo(dtype), b.math("fabs", high)
     wanted = b.select(high.equals(low) & (magnitude <= info.max), magnitude, _larger(high / top, low / config.bottom))
     wanted = _larger(wanted, info.tiny * info.eps if dtype == torch.float16 else info.tiny)
@@ -65,8 +65,8 @@ def _scale(high: Value, low: Value, has_no_nan: Value, config: EncodeConfig) -> 
 
 def _codes(scaled: Value, config: EncodeConfig) -> Value:
     b, format = scaled.b, config.format
-    x = _larger(b.select(scaled < format.largest, scaled, format.largest), config.bottom)
-    if format.kind == "signed":
+    x = _larger(b.select(scaled < config.top, scaled, config.top), config.bottom)
+    if format.is_integer:
         return b.select(scaled.is_nan(), 0, b.math("rint", x)).to(I32).to(I8)
     # Adding a number whose last place is the format's rounds to nearest, with ties to even.
     assert format.dtype is not None

@@ -1,7 +1,8 @@
 """The epilogue: alpha, bias, activation and residual on a block's totals, and one rounding on the way out."""
 
+from ....call.activations import sums_per_output
 from ..config import NOT_FINITE, EpilogueConfig, ViewConfig
-from .activations import ACTIVATIONS
+from .activations import ON_VECTORS
 from .builder import F32, I32, Builder, Value, vector
 from .numbers import from_float32
 from .tile import INSTRUCTION_SETS
@@ -13,7 +14,7 @@ def generate(name: str, config: EpilogueConfig) -> Builder:
     call, task = begin_task(b, name)
     n, rows, totals = call["n"], task["rows"], task["totals"]
     first_row, first_column, columns = task["first_row"], task["first_column"], task["columns"]
-    gate = 2 if config.activation == "swiglu" else 1  # sums for each output
+    gate = sums_per_output(config.activation)
     count = isa.lanes * gate
 
     def view(part: ViewConfig | None, size: Value) -> View | None:
@@ -33,7 +34,7 @@ def generate(name: str, config: EpilogueConfig) -> Builder:
             y *= alpha.load(row, column, count=count)
         if bias:
             y += bias.load(row, column, count=count)
-        y = ACTIVATIONS[config.activation](y)
+        y = ON_VECTORS[config.activation](y)
         if residual:
             y += residual.load(row, column // gate, count=isa.lanes)
         out.store(row, column // gate, values=from_float32(y, config.out.dtype))

@@ -33,13 +33,12 @@ class Integers(NamedTuple):
 
 def as_integers(format: Format) -> Integers | None:
     """None if its values aren't the multiples of one unit that fit a byte."""
-    if format.kind in ("signed", "unsigned"):
-        return Integers(1, 2 ** (format.bits - 1) if format.kind == "signed" else 0, 2**format.bits - 1)
-    if format.kind == "table":
-        low, high = min(format.table), max(format.table)
-        for unit in (1, 0.5, 0.25):
-            if all(value % unit == 0 for value in format.table) and (high - low) / unit < 256:
-                return Integers(unit, int(-low / unit), int((high - low) / unit))
+    bottom, top = format.range()
+    if format.is_integer:
+        return Integers(1, int(-bottom), int(top - bottom))
+    for unit in (1, 0.5, 0.25) if format.table else ():
+        if all(value % unit == 0 for value in format.table) and (top - bottom) / unit < 256:
+            return Integers(unit, int(-bottom / unit), int((top - bottom) / unit))
     return None
 
 
@@ -94,7 +93,7 @@ def _table_multiplicands(words: Value, tile: TileConfig) -> Iterator[Value]:
 
 
 def _integer_floats(words: Value, format: Format, isa: InstructionSet) -> Iterator[Value]:
-    bits, is_signed = format.bits, format.kind == "signed"
+    bits, is_signed = format.bits, format.range()[0] < 0
     if isa.look_up_floats and bits <= 4:  # a shift and a look-up are fewer than two shifts and a conversion
         half = 2 ** (bits - 1) if is_signed else 0
         yield from _look_up_floats([(code + half) % 2**bits - half for code in range(16)], words, bits, isa)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..config import ADDRESSES, CALL_FIELDS, PLAN_FIELDS, ViewConfig
-from .builder import I64, Builder, Operand, Value, vector
+from .builder import I64, Builder, Value, ValueLike, vector
 from .numbers import stored_type, to_float32
 
 # What the batch layer hands to the others: one matrix of each tensor, a block of its output, and scratch memory.
@@ -23,7 +23,7 @@ class Struct:
     def __getitem__(self, name: str) -> Value:
         return self.address.b.load(I64, self.place(name))
 
-    def __setitem__(self, name: str, value: Operand) -> None:
+    def __setitem__(self, name: str, value: ValueLike) -> None:
         self.address.b.store(self.place(name), value)
 
 

@@ -116,7 +116,7 @@ def test_the_core_package_does_not_import_transformers():
 
 @pytest.fixture
 def lora():
-    spec = importlib.util.spec_from_file_location("lora", Path(__file__).parents[1] / "examples/lora.py")
+    spec = importlib.util.spec_from_file_location("lora", Path(__file__).parents[2] / "examples/lora.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -30,6 +30,20 @@ def test_a_dense_checkpoint(make, tmp_path):
     assert logits(lmm.load_pretrained(tmp_path, dtype=torch.bfloat16, device_map="cpu")).dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
+@pytest.mark.parametrize("scheme", [None, "int4-g20"])
+def test_a_subfolder_and_a_variant(tmp_path, scheme, shard_size):
+    models = {"base": llama(), "other": llama()}
+    models["other"].lm_head.weight.data *= 2
+    for variant, model in models.items():
+        lmm.quantize_model(model, scheme)
+        model.save_pretrained(tmp_path / "inner", variant=variant, max_shard_size=shard_size)
+    for variant, model in models.items():
+        assert torch.equal(logits(lmm.load_pretrained(tmp_path, subfolder="inner", variant=variant)), logits(model))
+    with pytest.raises(lmm.InvalidInputError, match=r"model\.third\.safetensors"):
+        lmm.load_pretrained(tmp_path, subfolder="inner", variant="third")
+
+
 def test_a_quantized_conv1d_under_the_base_models_names(tmp_path):
     parts, expected, quantization = read_sample("awq")
     dense = type(gpt2())(type(gpt2().config)(n_embd=32, n_inner=96, n_head=2, n_layer=1, vocab_size=16)).eval()
@@ -147,7 +161,7 @@ def test_a_wrong_tensor(name, tensor, message, tmp_path):
     ("file", "damage", "message"),
     [
         ("model-1.safetensors", None, "model-1.safetensors, but that shard is missing"),
-        ("model-1.safetensors", lambda data: data[:-9], "9 bytes before the end of tensor"),
+        ("model-1.safetensors", lambda data: data[:-9], "model-1.safetensors is truncated or damaged"),
         ("model-1.safetensors", lambda data: data[:20], "model-1.safetensors is truncated or damaged"),
         ("model.safetensors.index.json", None, "expected weights in safetensors"),
         ("model.safetensors.index.json", lambda data: data.replace(b"norm.w", b"gone.w"), "gone.weight is missing"),

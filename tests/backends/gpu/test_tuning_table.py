@@ -49,7 +49,7 @@ def test_a_tuned_choice_is_validated_again(path):
     path.write_bytes(SAMPLE)
     x = torch.empty(4096, 4097, dtype=torch.bfloat16)[:, 1:]
     assert block_of(problem_of(make_call(Case(4096, 4096, 4096), "meta"))) == (64, 64, 64)
-    assert choose_plan(problem_of(Call(x, x.T)), lmm.Strategy(), H100).strategy.algorithm == "double_buffering"
+    assert choose_plan(problem_of(Call.of(x, x.T)), lmm.Strategy(), H100).strategy.algorithm == "double_buffering"
 
 
 @pytest.mark.parametrize(

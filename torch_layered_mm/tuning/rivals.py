@@ -3,25 +3,28 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...call.strategy import Strategy
-from ...integers import cdiv, ceil_power_of_two
-from ..planner import Plan
-from .heuristic import planning_m
-from .selection import THIN
+from ..call.algorithms import ALGORITHMS
+from ..call.strategy import Strategy
+from ..integers import cdiv, ceil_power_of_two
+from ..plan.problem.problem import Problem
+from ..plan.select.heuristic import planning_m
+from ..plan.select.selection import THIN, Selection
 
 
-def other_shapes(plan: Plan) -> Iterator[Strategy]:
+def other_shapes(problem: Problem, selection: Selection) -> Iterator[Strategy]:
     """Other algorithms and blocks, the likeliest first. Some won't be legal; the planner judges."""
-    problem, depth = plan.problem, plan.selection.depth
     m = planning_m(problem, Strategy())
     short = min(m, problem.n)
+
+    pipelined = [algorithm for algorithm in ALGORITHMS.values() if algorithm.stages[-1] > 1]
+    on_matrices = [algorithm for algorithm in pipelined if algorithm.tile.is_matrix]
 
     def block(narrow: int, wide: int, depth: int) -> tuple[int, int, int]:
         return (narrow, wide, depth) if m <= problem.n else (wide, narrow, depth)
 
     if short == 1:
         for rows, run in ((4, 1024), (16, 256), (32, 128), (64, 64)):
-            yield Strategy("double_vecmat", block=block(1, rows, run))
+            yield from (Strategy(each.name, block=block(1, rows, run)) for each in pipelined if each.tile.is_vector)
     if short <= 4 * THIN:
         tokens = min(max(ceil_power_of_two(short), 8), 2 * THIN)
         for rows, warps in ((32, 2), (64, 2), (32, 1), (128, 2), (32, 4), (64, 4), (128, 4)):
@@ -29,18 +32,18 @@ def other_shapes(plan: Plan) -> Iterator[Strategy]:
                 yield Strategy("double_buffering", block=block(tokens, rows, steps), warps=warps, x_swap=m <= problem.n)
     if short > THIN:
         for unpack in (False, True) if problem.lhs.format or problem.rhs.format else (None,):
-            for algorithm in ("tma", "specialized", "double_buffering"):
-                yield Strategy(algorithm, x_unpack=unpack)
+            yield from (Strategy(algorithm.name, x_unpack=unpack) for algorithm in on_matrices)
             for rows, cols in ((128, 256), (256, 128), (128, 128), (64, 256), (64, 128), (128, 64), (64, 64)):
-                for algorithm in ("tma", "double_buffering") if rows <= ceil_power_of_two(m) else ():
-                    yield Strategy(algorithm, block=(rows, cols, depth), x_unpack=unpack)
+                for algorithm in on_matrices:
+                    if rows <= ceil_power_of_two(m) and not algorithm.reader.is_specialized:
+                        yield Strategy(algorithm.name, block=(rows, cols, selection.depth), x_unpack=unpack)
 
 
-def other_knobs(plan: Plan) -> Iterator[Strategy]:
+def other_knobs(problem: Problem, selection: Selection) -> Iterator[Strategy]:
     """The same block with one knob turned."""
-    best, selection = plan.strategy, plan.selection
+    best = selection.strategy(None)
     for split_k in (cdiv(selection.split_k, 2), selection.split_k * 2, cdiv(selection.split_k, 4), 1):
-        yield replace(best, split_k=min(split_k, max(cdiv(plan.problem.k, selection.depth), 1), 1024))
+        yield replace(best, split_k=min(split_k, max(cdiv(problem.k, selection.depth), 1), 1024))
     for stages in (2, 3, 4, 5, 6):
         yield replace(best, stages=stages)
     for warps in (max(selection.warps // 2, 1), min(selection.warps * 2, 16)):

@@ -4,15 +4,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.quant.reference import BITS, decode, random_parts
-from torch_layered_mm import Scheme
-from torch_layered_mm.quant.decode import decode_scale, dequantize
+from torch_layered_mm.quant.formats import FORMATS
+from torch_layered_mm.quant.operand import Operand
+from torch_layered_mm.quant.scales import decode_scale
+
+
+def test_the_reference_knows_every_format():
+    assert {name: format.bits for name, format in FORMATS.items()} == BITS
 
 
 @pytest.mark.parametrize("value", BITS)
 def test_every_byte_of_every_format(value):
     codes, scale = torch.arange(256, dtype=torch.uint8)[None], torch.full((1, 1), 0.5)
     zero = torch.full((1, 1), 1.5) if value[0] == "u" else None
-    actual = dequantize(codes, scale, zero, Scheme.parse(f"{value}-tensor"), torch.float64)
+    actual = Operand(codes, scale, zero, f"{value}-tensor").dequantize(torch.float64)
     torch.testing.assert_close(actual, decode(codes, scale, zero, f"{value}-tensor"), rtol=0, atol=0, equal_nan=True)
 
 
@@ -34,4 +39,4 @@ def test_any_window_of_any_scheme(data):
     ends = [data.draw(st.sets(st.integers(0, size), min_size=2, max_size=2)) for size in shape]
     window = tuple(slice(*sorted(pair)) for pair in ends)
     parts = random_parts(scheme, shape, store, scale_dtype)
-    assert torch.equal(dequantize(*parts, Scheme.parse(scheme), torch.float64, window), decode(*parts, scheme)[window])
+    assert torch.equal(Operand(*parts, scheme).dequantize(torch.float64, window), decode(*parts, scheme)[window])

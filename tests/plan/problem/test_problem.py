@@ -9,13 +9,13 @@ from torch_layered_mm.call.call import Call
 @pytest.mark.parametrize(
     ("call", "batch", "m"),
     [
-        (Call(meta(8, 1, 32), meta(32, 16), meta(16)), (), 8),
-        (Call(meta(2, 3, 5, 32), meta(32, 16), residual=meta(2, 3, 5, 16)), (), 30),
-        (Call(meta(4, 5, 32), meta(32, 16).expand(4, 32, 16)), (), 20),
-        (Call(meta(4, 9, 32)[:, :5], meta(32, 16)), (4,), 5),
-        (Call(meta(4, 5, 32), meta(32, 16), meta(5, 16)), (4,), 5),
-        (Call(meta(2, 3, 5, 32), meta(2, 3, 32, 16)), (6,), 5),
-        (Call(meta(2, 1, 5, 32), meta(3, 32, 16)), (2, 3), 5),
+        (Call.of(meta(8, 1, 32), meta(32, 16), meta(16)), (), 8),
+        (Call.of(meta(2, 3, 5, 32), meta(32, 16), residual=meta(2, 3, 5, 16)), (), 30),
+        (Call.of(meta(4, 5, 32), meta(32, 16).expand(4, 32, 16)), (), 20),
+        (Call.of(meta(4, 9, 32)[:, :5], meta(32, 16)), (4,), 5),
+        (Call.of(meta(4, 5, 32), meta(32, 16), meta(5, 16)), (4,), 5),
+        (Call.of(meta(2, 3, 5, 32), meta(2, 3, 32, 16)), (6,), 5),
+        (Call.of(meta(2, 1, 5, 32), meta(3, 32, 16)), (2, 3), 5),
     ],
 )
 def test_batches_merge_where_every_tensor_allows(call, batch, m):
@@ -29,7 +29,7 @@ def test_batches_merge_where_every_tensor_allows(call, batch, m):
      (8, 8, 1, "outer"), (1, 8, 1, "scalar")],
 )  # fmt: skip
 def test_kinds(m, n, k, kind):
-    assert problem_of(Call(meta(m, k), meta(k, n))).kind == f"{kind} product"
+    assert problem_of(Call.of(meta(m, k), meta(k, n))).kind == f"{kind} product"
 
 
 @pytest.mark.parametrize(("m", "n", "message"), [(2**31, 8, "M is 2147483648"), (2**30, 2**30, "blocks")])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torch_layered_mm import InvalidConfigError, Strategy, explain, mm
-from torch_layered_mm.call.strategy import ALGORITHMS
+from torch_layered_mm.call.strategy import ALGORITHM_NAMES
 
 # Every stable option. Stored tables and exported programs hold such strings, so this one must always parse.
 EVERYTHING = (
@@ -69,7 +69,7 @@ def test_bad_fields_are_refused(options):
 
 @hypothesis.settings(max_examples=400)
 @hypothesis.given(
-    st.sampled_from(ALGORITHMS),
+    st.sampled_from(ALGORITHM_NAMES),
     st.lists(st.sampled_from(OPTIONS), max_size=5, unique=True),
     st.integers(0, 80),
     st.integers(0, 3),

@@ -27,24 +27,39 @@ def compiled(*arguments, **options):
     return compile_launch(chosen.launches[0], chosen.selection.device)
 
 
-def code(kernel):
-    """The PTX's instructions with their operands, without the names and line numbers that differ anyway."""
-    return re.findall(r"^\s+(?:@\S+ )?[a-z][^;]*;", kernel.asm["ptx"].replace(kernel.name, ""), re.MULTILINE)
-
-
 def instructions(kernel):
     return re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)\s", kernel.asm["ptx"], re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    "option",
-    [{"block": "32x32x64"}, {"warps": 1}, {"stages": 1}, {"split_k": 2}, {"partition_buffering": "double"},
-     {"loading_precompute": "always"}, {"order": "row"}, {"order": "swizzle_col"}, {"swizzle": 3}, {"partition": 2},
-     {"cube_count": "sm"}, {"x_swap": "false"}, {"x_scaling": "operand"}],
+    ("option", "stage", "pattern", "without", "with_it"),
+    [
+        ({"block": "32x32x64"}, "ttir", r"tt\.dot .*-> tensor<32x32xf32>", 0, 1),
+        ({"x_swap": "false"}, "ttir", r"tt\.dot .*-> tensor<32x64xf32>", 0, 1),
+        ({"warps": 1}, "ptx", r"\.reqntid 32\b", 0, 1),
+        ({"stages": 1}, "ttir", r"tt\.num_stages = 1\b", 0, 1),
+        ({"split_k": 2}, "ttir", r"tt\.store .*ptr<f32>", 0, 1),
+        ({"partition_buffering": "double"}, "ttir", r"tt\.load .*ptr<i8>", 1, 2),
+        ({"loading_precompute": "always"}, "ttir", r"scf\.for .*iter_args.*ptr<i8>", 0, 1),
+        ({"partition": 2}, "ttir", r"scf\.for", 1, 2),
+        ({"cube_count": "sm"}, "ttir", r"scf\.for", 1, 2),
+        ({"x_scaling": "operand"}, "ttir", r"arith\.mulf .*tensor<64x32xf32>", 1, 0),
+    ],
     ids=str,
-)  # fmt: skip
-def test_options_that_change_the_code(option):
-    assert code(compiled(**option)) != code(compiled())
+)
+def test_what_an_option_does_to_the_code(option, stage, pattern, without, with_it):
+    base = {"x_swap": "true", "x_scaling": "product", "loading_precompute": "never"}
+    counts = [len(re.findall(pattern, compiled(**options).asm[stage])) for options in (base, base | option)]
+    assert counts == [without, with_it]
+
+
+@pytest.mark.parametrize(
+    ("options", "by_columns", "swizzle"),
+    [({"order": "row"}, False, 1), ({"order": "col"}, True, 1), ({"order": "swizzle_col", "swizzle": 3}, True, 3)],
+)
+def test_the_order_reaches_the_batch_layer(options, by_columns, swizzle):
+    batch = planned(**options).launches[0].config.batch  # tests/kernels/test_batch.py follows the walk itself
+    assert (batch.by_columns, batch.swizzle) == (by_columns, swizzle)
 
 
 @pytest.mark.parametrize(
@@ -62,11 +77,13 @@ def test_options_that_change_the_grid(options, grid):
     assert planned(**options).launches[0].grid == grid
 
 
-@pytest.mark.parametrize(
-    ("setting", "rows"), [("never", 32), ("always2", 64), ("always4", 128), ("adaptive8", 64), ("adaptive16", 32)]
-)
-def test_multi_row_steers_the_block(setting, rows):
-    assert planned(Case(1000, 1024, 512), block=None, multi_row=setting).selection.block[0] == rows
+def test_multi_row_multiplies_the_rows_of_the_block():
+    def rows(setting, m=1000):
+        return planned(Case(m, 1024, 512), block=None, multi_row=setting).selection.block[0]
+
+    assert [rows("always2"), rows("always4")] == [2 * rows("never"), 4 * rows("never")]
+    assert rows("adaptive8", 8 * rows("always2")) == rows("always2")
+    assert rows("adaptive8", 7 * rows("always2")) == rows("never")
 
 
 def test_a_strict_reader_infers_a_block_whose_loads_divide_evenly():
@@ -106,7 +123,7 @@ def test_hopper_s_fp8_sums_are_promoted_at_bounded_intervals():
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
 @pytest.mark.parametrize("m", [8, 128])
 def test_a_weight_that_is_contiguous_along_n_is_pipelined_too(gpu, m):
-    problem, device = problem_of(Call(meta(m, 1024), meta(1024, 1024))), named_device(gpu)
+    problem, device = problem_of(Call.of(meta(m, 1024), meta(1024, 1024))), named_device(gpu)
     used = instructions(compile_launch(planner.plan(problem, Strategy("double_buffering"), device).launches[0], device))
     assert "cp.async.cg.shared.global" in used
     assert not any(opcode.startswith("ld.global") for opcode in used)

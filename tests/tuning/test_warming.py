@@ -3,12 +3,11 @@ import torch
 
 import torch_layered_mm as lmm
 from benchmarks.standin import standing_in
-from tests.plan.planning import plan, problem_of
+from tests.plan.planning import problem_of
 from torch_layered_mm.backends.gpu import tuning_table
 from torch_layered_mm.call.call import Call
-from torch_layered_mm.plan.select import rivals
-from torch_layered_mm.tensor import unwrap
-from torch_layered_mm.tuning.cases import Case, make_call
+from torch_layered_mm.tensor.unwrapping import unwrap
+from torch_layered_mm.tuning.cases import make_call
 from torch_layered_mm.tuning.warming import cases_of
 
 
@@ -19,27 +18,28 @@ def model():
     return model
 
 
-def test_after_it_no_m_up_to_320_needs_another_kernel(model):
+@pytest.mark.parametrize(
+    ("scheme", "activation_scheme", "most"),
+    [("int4-g128", None, 8), (None, None, 8), ("int8-channel", "int8-channel", 10)],
+)
+def test_after_it_no_m_up_to_320_needs_another_kernel(scheme, activation_scheme, most):
+    model = torch.nn.Linear(1024, 1024).bfloat16()
+    lmm.quantize_model(model, scheme, activation_scheme=activation_scheme)
     with standing_in("h100") as launches, torch.no_grad():
         lmm.warmup(model, progress=False)
         warm = {metadata.hash for metadata, _ in launches}
         for m in (*range(1, 70), 127, 129, 255, 300, 320):
-            model(torch.empty(m, 1024, dtype=torch.bfloat16))
+            for rows in ((m,), (1, m), (m, 1)):
+                model(torch.empty(*rows, 1024, dtype=torch.bfloat16))
     assert {metadata.hash for metadata, _ in launches} == warm
-    assert len(warm) <= 8
+    assert len(warm) <= most
 
 
 def test_a_model_s_cases_have_the_keys_of_its_calls(model):
     (case,) = cases_of(model, [16])
-    call = unwrap(Call(torch.empty(16, 1024, dtype=torch.bfloat16), model[0].weight.T, model[0].bias))
+    call = unwrap(Call.of(torch.empty(16, 1024, dtype=torch.bfloat16), model[0].weight.T, model[0].bias))
     keys = {tuning_table.key(problem_of(each), None, False) for each in (call, make_call(case, "meta"))}
     assert keys == {"1x16x1024x1024 bfloat16 int4-g128"}
-
-
-def test_the_rivals_of_a_large_product_include_specialized_warps_and_a_dense_copy():
-    strategies = list(rivals.other_shapes(plan(Case(256, 4096, 4096, scheme="int4-g128"))))
-    assert lmm.Strategy("specialized", x_unpack=True) in strategies
-    assert lmm.Strategy("double_buffering", x_unpack=False) in strategies
 
 
 @pytest.mark.parametrize("tokens", [[], [0], 16, ["1"]])

@@ -1,5 +1,6 @@
 """The search, in the interpreter, with a made-up clock in place of the GPU's timer."""
 
+import contextlib
 import itertools
 import time
 
@@ -7,21 +8,21 @@ import pytest
 import torch
 
 import torch_layered_mm as lmm
-from torch_layered_mm.backends import cache, dispatch
-from torch_layered_mm.backends.gpu import tuning_table
-from torch_layered_mm.plan.select import rivals
-from torch_layered_mm.tuning import tuner
+from tests.plan.planning import plan
+from torch_layered_mm.backends import cache
+from torch_layered_mm.backends.gpu import planning, tuning_table
+from torch_layered_mm.call.algorithms import ALGORITHMS
+from torch_layered_mm.plan.target.device import INTERPRETER
+from torch_layered_mm.tuning import rivals, tuner
 from torch_layered_mm.tuning.cases import Case, make_call
 
 CASE, CPU = Case(4, 32, 256, scheme="int4-g128"), torch.device("cpu")
-RIVALS = [lmm.Strategy.parse(text) for text in ("simple:block=8x32x64", "simple:stages=3", "simple:block=8x16x128")]
 
 
 @pytest.fixture(autouse=True)
 def small_search(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERED_MM_TUNING_DIR", str(tmp_path))
     monkeypatch.setattr(tuning_table, "_tables", {})
-    monkeypatch.setattr(rivals, "other_shapes", lambda plan: RIVALS)
     with lmm.backend("interpreter"):
         yield
     cache.forget_plans()
@@ -32,27 +33,45 @@ def clock(*first):
     return lambda function, copies: next(times)
 
 
+def rival(place):
+    """The distinct plans of the first round, after the untuned one."""
+    untuned = plan(CASE, gpu=INTERPRETER)
+    found = {untuned.strategy: None}
+    for strategy in rivals.other_shapes(untuned.problem, untuned.selection):
+        with contextlib.suppress(lmm.LayeredError):
+            found[plan(CASE, str(strategy), INTERPRETER).strategy] = None
+    return str(list(found)[place])
+
+
 def test_the_winner_is_stored_and_serves_later_calls(tmp_path, monkeypatch):
-    call, plans, choose = make_call(CASE, CPU)._asdict(), [], dispatch.choose_plan
-    lmm.mm(**call)
+    call, plans, choose = make_call(CASE, CPU), [], planning.choose_plan
+    call.run()
     (result,) = tuner.tune_cases([CASE], 600, False, CPU, clock(4.0, 2.0, 3.0))
-    assert (result.seconds, result.untuned_seconds) == (2.0, 4.0)
-    assert result.strategy.startswith("simple:block=8x32x64")
-    assert result.candidates > 5
+    assert (result.seconds, result.untuned_seconds, result.strategy) == (2.0, 4.0, rival(1))
+    assert result.candidates > 20
     assert result.strategy in next(tmp_path.glob("*.json")).read_text()
 
     tuning_table._tables.clear()
-    monkeypatch.setattr(dispatch, "choose_plan", lambda *arguments: plans.append(choose(*arguments)) or plans[-1])
-    lmm.mm(**call)
-    assert str(plans[0].strategy) == lmm.explain(**call).strategy == result.strategy
+    monkeypatch.setattr(planning, "choose_plan", lambda *arguments: plans.append(choose(*arguments)) or plans[-1])
+    call.run()
+    assert str(plans[0].strategy) == lmm.explain(*call.tensors, **call.keywords).strategy == result.strategy
 
 
 def test_a_wrong_candidate_is_never_timed(monkeypatch):
     verdicts, is_right = iter([True, False]), tuner.is_right
     monkeypatch.setattr(tuner, "is_right", lambda *arguments: next(verdicts, True) and is_right(*arguments))
-    with pytest.warns(UserWarning, match="8x32x64.*wrong results"):
+    with pytest.warns(UserWarning, match=f"{rival(1)} gives wrong results"):
         result, _ = tuner.search(CASE, 600, CPU, clock(4.0, 1.0))
-    assert result.strategy.startswith("simple:block=8x16x128")
+    assert result.strategy == rival(2)
+
+
+def test_the_rivals_of_a_large_product_try_each_way_to_load_and_to_unpack():
+    untuned, legal = plan(case := Case(256, 4096, 4096, scheme="int4-g128")), []
+    for strategy in rivals.other_shapes(untuned.problem, untuned.selection):
+        with contextlib.suppress(lmm.LayeredError):
+            legal.append(plan(case, str(strategy)).selection)
+    assert {each.algorithm.reader for each in legal} == {each.reader for each in ALGORITHMS.values()}
+    assert {bool(each.copies) for each in legal} == {False, True}
 
 
 def test_the_time_budget_ends_the_search():
@@ -79,6 +98,7 @@ def test_bad_input(arguments, message):
 
 def test_it_refuses_without_a_gpu_and_during_a_capture(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     for is_available, message in ((False, "PyTorch sees none"), (True, "capture")):
         monkeypatch.setattr(torch.cuda, "is_available", lambda is_available=is_available: is_available)
         with pytest.raises(lmm.UnavailableError, match=message):

@@ -1,0 +1,46 @@
+"""The cases that the budgets and the GPU report share."""
+
+from typing import Any
+
+import torch
+
+from torch_layered_mm.tuning.cases import Case
+
+LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+WEIGHTS = (*LLAMA_8B, (8192, 8192), (8192, 28672))  # N and K; the last two are Llama 3 70B's
+LARGEST = ((28672, 4096), (8192, 8192), (8192, 28672))
+DECODE_SCHEMES = (
+    "uint4-g128",
+    "int4-g32",
+    "int8-channel",
+    "int8-g128",
+    "e4m3-channel",
+    "int2-g128",
+    "mxfp4",
+    "nvfp4",
+    "nf4-g64",
+)
+
+
+def _cases(tokens: tuple[int, ...], weights: tuple[tuple[int, int], ...] = WEIGHTS, **fields: Any) -> list[Case]:
+    return [Case(m, n, k, **fields) for n, k in weights for m in tokens]
+
+
+def _codes(scheme: str, lhs_scheme: str) -> list[Case]:
+    return _cases((1024, 4096), scheme=scheme, lhs_scheme=lhs_scheme, scale_dtype=torch.float32)
+
+
+# Most important first.
+GROUPS = {
+    "int4 decode": _cases((1, 8, 16), scheme="int4-g128"),
+    "bf16 large": _cases((1024, 4096)),
+    "int4 prefill": _cases((32, 64, 128, 256, 512, 1024, 2048, 4096), scheme="int4-g128"),
+    "bf16 decode": _cases((1, 8, 16)),
+    "other decode": [case for scheme in DECODE_SCHEMES for case in _cases((1, 16), LARGEST, scheme=scheme)]
+    + _cases((1, 16), LARGEST, scheme="int4-g128", dtype=torch.float16),
+    "epilogue": _cases((4096,), bias=True, activation="gelu") + _cases((4096,), bias=True, activation="swiglu"),
+    "fp8": _codes("e4m3-channel", "e4m3-channel") + _codes("e4m3-b128x128", "e4m3-g128"),
+    "int8": _cases((1024, 4096), dtype=torch.int8) + _codes("int8-channel", "int8-channel"),
+    "squares": [Case(size, size, size) for size in (512, 1024, 2048, 4096, 8192)],
+    "batched": [Case(1, 4096, 4096, batch=16), Case(4096, 1, 4096, batch=16), Case(4096, 4096, 1, batch=4)],
+}

@@ -1,0 +1,98 @@
+"""Turns a call with `QuantizedTensor`s into the call on plain tensors that the operator receives."""
+
+import torch
+from torch import Tensor
+
+from ..call.activations import check_activation, sums_per_output
+from ..call.call import NAMES, OTHER, SIDES, TERMS, Call, k_dim_of
+from ..errors import InvalidInputError
+from ..quant.dtypes import FLOATS, wide
+from ..quant.operand import Operand
+from ..quant.parts import other_dim, refusal
+from ..quant.scales import decode_scale
+from .subclass import QuantizedTensor, parts_of
+
+Unsorted = list[tuple[int, Tensor]]  # the dimensions of a result that come out in a stored order, each with that order
+
+
+def unwrap(call: Call) -> Call:
+    return unwrap_in_stored_order(call)[0]
+
+
+def unwrap_in_stored_order(call: Call) -> tuple[Call, Unsorted]:
+    for name, tensor in call.given().items():
+        if isinstance(tensor, QuantizedTensor) and name not in SIDES:
+            raise refusal(f"only lhs and rhs may be quantized, and {name} is")
+    sides = [side for side in SIDES if isinstance(call.tensor(side), QuantizedTensor)]
+    if sides and call.epilogue.out_dtype is None and not _has_dense_floats(call.operand(OTHER[sides[0]])):
+        call = call.with_arguments(out_dtype=call.tensor(sides[0]).dtype)
+
+    unsorted: Unsorted = []
+    for side in sides:
+        for name, part in zip(NAMES[side], call.operand(side), strict=True):
+            if part is not None and name != side:
+                raise InvalidInputError(f"{name} is given, but {side} is a QuantizedTensor; expected only one")
+        if call.tensor(side).order is not None:
+            call, dims = _in_order_of(call, side)
+            unsorted += dims
+    for side in sides:
+        x = call.tensor(side)
+        spelling = x._along_k if _contracts_k(x, side) else x._along_free
+        call = call.with_operand(side, Operand(x.codes, x.scale, x.zero, spelling))
+        if x.global_scale is not None:
+            call = _with_global_scale(call, side, x, x.global_scale)
+    return call, unsorted
+
+
+def _has_dense_floats(operand: Operand) -> bool:
+    """Such an operand gives the output its dtype."""
+    is_plain = isinstance(operand.data, Tensor) and not isinstance(operand.data, QuantizedTensor)
+    return is_plain and operand.is_dense and operand.data.dtype in FLOATS
+
+
+def _contracts_k(x: QuantizedTensor, side: str) -> bool:
+    return x.k_dim == k_dim_of(side, x.codes)
+
+
+def _with_global_scale(call: Call, side: str, x: QuantizedTensor, factor: Tensor) -> Call:
+    if factor.dim() > 0:
+        free_dim = other_dim(x.k_dim)
+        if not _contracts_k(x, side) and factor.shape[free_dim] > 1:  # inside the sum, where alpha can't reach
+            parts = parts_of(x).refined(x.dim() + free_dim)
+            scale = decode_scale(parts.scale, wide(factor.dtype)) * factor
+            return call.with_operand(side, Operand(x.codes, scale, parts.zero, str(parts.scheme.transposed())))
+        if call.tensor(OTHER[side]).dim() == 1:
+            factor = factor.squeeze(k_dim_of(side, factor))
+    alpha = call.epilogue.alpha
+    if alpha is None:
+        return call.with_arguments(alpha=factor)
+    if alpha.dtype not in FLOATS:  # the operator refuses it
+        return call
+    dtype = wide(alpha.dtype, factor.dtype)
+    return call.with_arguments(alpha=alpha.to(dtype) * factor.to(dtype))
+
+
+def _in_order_of(call: Call, side: str) -> tuple[Call, Unsorted]:
+    """Brings the rest of the call into the order in which one operand stores its K."""
+    x, other = call.tensor(side), call.tensor(OTHER[side])
+    order = x.order
+    if _contracts_k(x, side):
+        dim = k_dim_of(OTHER[side], other)
+        if not call.operand(OTHER[side]).is_dense:
+            raise InvalidInputError(
+                f"{side} has an order, and {OTHER[side]} is raw codes; expected a dense tensor or a QuantizedTensor"
+            )
+        if other.dim() == 0 or other.shape[dim] != order.shape[0]:
+            raise InvalidInputError(
+                f"{side} has K = {len(order)} and {OTHER[side]} has shape {tuple(other.shape)}; expected the same K"
+            )
+        return call.with_arguments(**{OTHER[side]: other.index_select(dim, order)}), []
+    check_activation(call.epilogue.activation)
+    if side == "rhs" and sums_per_output(call.epilogue.activation) > 1:  # of neighbouring columns, so sort them first
+        return call.with_arguments(rhs=x.index_select(-1, torch.arange(order.shape[0], device=order.device))), []
+    dim = -1 if side == "rhs" or other.dim() == 1 else -2
+    for name in TERMS:
+        term = call.tensor(name)
+        if term is not None and term.dim() >= -dim and term.shape[dim] == order.shape[0]:
+            call = call.with_arguments(**{name: term.index_select(dim, order)})
+    return call, [(dim, order)]
