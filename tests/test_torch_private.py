@@ -2,6 +2,8 @@ import ast
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,9 +14,24 @@ from torch_layered_mm import torch_private
 from torch_layered_mm.op.gradients import autograd
 
 
-@pytest.mark.parametrize("name", torch_private.LAZY)
-def test_every_lazy_name_is_still_there(name):
-    assert getattr(torch_private, name) is not None
+def test_every_name_is_still_there():
+    assert torch_private.are_present(*(getattr(torch_private, name) for name in torch_private.LAZY))
+    assert torch_private.MISSING == []
+
+
+def test_without_a_name_only_its_feature_fails():
+    code = """
+import warnings, pytest, torch, torch.autograd.forward_ad
+del torch._C._dynamo.guards.TensorGuards, torch.autograd.forward_ad._set_fwd_grad_enabled
+import torch_layered_mm as lmm
+x = torch.ones(1, 32, requires_grad=True)
+(x @ lmm.quantize(torch.ones(4, 32), "int4-g32").T).sum().backward()
+assert x.grad.eq(4).all() and lmm.mm(x.detach(), x.detach().T).item() == 32
+with pytest.raises(lmm.UnavailableError, match=r"_set_fwd_grad_enabled, which torch \\d+\\.\\d+"):
+    with torch.autograd.forward_ad.dual_level():
+        lmm.mm(torch.autograd.forward_ad.make_dual(x, x), x.T)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_no_other_module_uses_a_private_name():

@@ -1,6 +1,8 @@
 """The public functions on whole models. It imports `nn`, and `hf` only when a transformers model needs it."""
 
+import importlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +11,13 @@ from torch import nn
 from .call.strategy import Strategy
 from .errors import InvalidInputError, UnavailableError
 from .nn.convert import convert_model
-from .nn.foreign import is_pretrained_model
 from .nn.report import Report
 from .nn.swiglu import fuse_mlps
 from .nn.weights import Overrides
+from .op.late import after_import
 from .quant.scheme import Scheme
+
+HF_MODELS = "transformers.modeling_utils"
 
 
 def quantize_model(
@@ -68,7 +72,7 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> n
     Args:
         name_or_folder: a model on the Hub, or a local folder.
         options: `subfolder`, `variant`, `revision`, `token`, `cache_dir` and `local_files_only` choose the files.
-            The others, such as `dtype` and `device_map`, go to `from_pretrained` with the config and the weights.
+            The others, such as `dtype`, `device_map` and the config's own fields, are `from_pretrained`'s.
     """
     try:
         from .hf.loader import load
@@ -84,8 +88,17 @@ def _checked(model: nn.Module) -> nn.Module:
 
 
 def _make_savable(model: nn.Module) -> None:
-    """Lets `save_pretrained` store the outermost transformers model in a module that has changed."""
-    if (outermost := next(filter(is_pretrained_model, model.modules()), None)) is not None:
-        from .hf.quantizer import attach_quantizer
+    if f"{__package__}.hf" in sys.modules:  # which it is once transformers has a model
+        from .hf.quantizer import attach_quantizers, models_around
 
-        attach_quantizer(outermost)
+        for changed in (*models_around(model), model):
+            attach_quantizers(changed)
+
+
+def _register_quantizer() -> None:
+    """So that `from_pretrained` knows our checkpoints. Before version 5 it has no way to."""
+    if int(sys.modules["transformers"].__version__.split(".")[0]) >= 5:
+        importlib.import_module(".hf", __package__)
+
+
+after_import(HF_MODELS, _register_quantizer)

@@ -1,54 +1,86 @@
-"""Every private name of PyTorch that the package uses. Its test fails when one of them moves."""
+"""Every private name of PyTorch that the package uses. Where one is missing, only what needs it fails."""
 
+import functools
+import operator
 import pkgutil
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad
 
-DispatchKey = torch._C.DispatchKey
-DispatchKeySet = torch._C.DispatchKeySet
-ExcludeKeys = torch._C._ExcludeDispatchKeyGuard
-BelowAutograd = torch._C._AutoDispatchBelowADInplaceOrView
-AFTER_AUTOGRAD = torch._C._after_autograd_keyset
-any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+from .errors import UnavailableError
 
+MISSING: list[str] = []  # a test wants it empty
+
+
+def _find(path: str, feature: str) -> Any:
+    """The object, or a class in its place that says what is missing when it is used."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        MISSING.append(path)
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        name = path.replace(":", ".")
+        raise UnavailableError(f"{feature} needs {name}, which torch {torch.__version__} lacks; use another torch")
+
+    return type("Missing", (), {"__new__": refuse, "apply": refuse, "is_missing": True})
+
+
+def are_present(*found: Any) -> bool:
+    return not any(getattr(each, "is_missing", False) is True for each in found)
+
+
+BelowAutograd = _find("torch:_C._AutoDispatchBelowADInplaceOrView", "the operator")
 # Unlike `autograd.Function`, it may be applied inside the dispatcher while `torch.func` transforms are active.
-SingleLevelFunction = torch.autograd.function._SingleLevelFunction
-in_transform = torch._C._are_functorch_transforms_active
-allow_single_level = enable_single_level_autograd_function
-is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
-set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+SingleLevelFunction = _find("torch:autograd.function._SingleLevelFunction", "a gradient")
+in_transform = _find("torch:_C._are_functorch_transforms_active", "a gradient")
+allow_single_level = _find("torch._functorch.utils:enable_single_level_autograd_function", "torch.func")
+is_forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled", "torch.func")
+set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled", "forward mode")
+
+# Dynamo knows `DisableTorchFunctionSubclass` by identity, so an alias traces.
+make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass", "QuantizedTensor")
+DisableTorchFunctionSubclass = _find("torch:_C.DisableTorchFunctionSubclass", "QuantizedTensor")
+has_compatible_shallow_copy_type = _find("torch:_has_compatible_shallow_copy_type", "`.data =`")
+can_take_data = _find("torch:ops.aten._has_compatible_shallow_copy_type.default", "`.data =`")
+
+# For the shortcut past the dispatcher. Without them, every call takes the dispatcher.
+_SHORTCUT = "skipping the dispatcher"
+_included_keys = _find("torch:_C._dispatch_tls_local_include_set", _SHORTCUT)
+_TensorGuards = _find("torch:_C._dynamo.guards.TensorGuards", _SHORTCUT)
+_has_function_mode = _find("torch:_C._is_torch_function_mode_enabled", _SHORTCUT)
+_has_profiler = _find("torch:_C._autograd._profiler_enabled", _SHORTCUT)
+_CAN_WATCH = are_present(_included_keys, _TensorGuards, _has_function_mode, _has_profiler)
+
+
+def key_set(*names: str) -> Any:
+    keys = [torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names]  # type: ignore[attr-defined]
+    return functools.reduce(operator.or_, keys)
+
+
+# What a thread includes outside and inside `inference_mode`, with no mode, transform or tracer active.
+_IDLE = {key_set("BackendSelect", "ADInplaceOrView").raw_repr(), key_set("BackendSelect").raw_repr()}
+AFTER_AUTOGRAD = _find("torch:_C._after_autograd_keyset", "the operator")
+
+_forward_state = vars(forward_ad)
 
 
 def in_dual_level() -> bool:
     """Whether any tensor can have a tangent. `torch.func.jvp` opens a dual level too."""
-    return forward_ad._current_level >= 0
-
-
-_included_keys = torch._C._dispatch_tls_local_include_set
-_IDLE = {  # what a thread includes outside and inside `inference_mode`, with no mode, transform or tracer active
-    (DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)).raw_repr(),
-    DispatchKeySet(DispatchKey.BackendSelect).raw_repr(),
-}
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_has_autocast = torch._C._is_any_autocast_enabled
-_has_profiler = torch._C._autograd._profiler_enabled
+    return _forward_state.get("_current_level", 0) >= 0
 
 
 def is_watched() -> bool:
-    """Whether something on this thread would see a call that no dispatch key stands for."""
-    return _has_function_mode() or _has_profiler() or forward_ad._current_level >= 0
+    """Whether something on this thread might see a call that no dispatch key stands for."""
+    return not _CAN_WATCH or _has_function_mode() or _has_profiler() or _forward_state.get("_current_level", 0) >= 0
 
 
-def has_plain_keys() -> bool:
+def has_plain_keys(device_type: str) -> bool:
     """Whether this thread has no autocast, dispatch mode, transform or tracer."""
-    return not _has_autocast() and _included_keys().raw_repr() in _IDLE
+    return not torch.is_autocast_enabled(device_type) and _included_keys().raw_repr() in _IDLE
 
 
 def guard_any_rows(lhs: torch.Tensor, *others: torch.Tensor) -> Callable[..., bool]:
@@ -80,46 +112,52 @@ def is_aot_compiling() -> bool:
     return virtualized is not None and virtualized.V.aot_compilation is True
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return any(hooks)
+
+
+# Up to 2.14, Dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` too, and `is_compiling()` is
+# false in code that the compiler runs on fake tensors.
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+_HAS_CONTEXT = hasattr(getattr(torch, "_guards", None), "TracingContext")
+
+
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()  # type: ignore[attr-defined, unused-ignore]
+
+
+def is_tracing() -> bool:
+    return torch.compiler.is_compiling() or (_HAS_CONTEXT and torch._guards.TracingContext.try_get() is not None)
+
+
 COLLECTIVES = "torch.distributed._functional_collectives"
 
 # Looked up on use, since most are slow to import, and import Triton.
+_BACKEND, _SHARDING = 'backend="layered"', "DTensor"
 LAZY = {
-    "Inductor": "torch:_TorchCompileInductorWrapper",
-    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
-    "inductor_config": "torch._inductor:config",
-    "RuntimeSchemaInfo": "torch.distributed.tensor._op_schema:RuntimeSchemaInfo",
-    "expand_to_full_mesh_op_strategy": "torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
-    "register_op_strategy": "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator.register_op_strategy",
-    # These are missing from a build without torch.distributed.
-    "all_gather": "torch:ops._c10d_functional.all_gather_into_tensor.default",
-    "wait_tensor": "torch:ops._c10d_functional.wait_tensor.default",
-    "wrap_pending": f"{COLLECTIVES}:torch.ops._c10d_functional._wrap_tensor_autograd.default",
-    "all_to_all": "torch:ops._dtensor.shard_dim_alltoall.default",
-    "resolve_group": "torch.distributed.distributed_c10d:_resolve_process_group",
+    "Inductor": ("torch:_TorchCompileInductorWrapper", _BACKEND),
+    "CustomGraphPass": ("torch._inductor.custom_graph_pass:CustomGraphPass", _BACKEND),
+    "inductor_config": ("torch._inductor:config", _BACKEND),
+    "FunctionalTensorMode": ("torch._subclasses.functional_tensor:FunctionalTensorMode", "AOTInductor"),
+    "RuntimeSchemaInfo": ("torch.distributed.tensor._op_schema:RuntimeSchemaInfo", _SHARDING),
+    "expand_to_full_mesh_op_strategy": (
+        "torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
+        _SHARDING,
+    ),
+    "register_op_strategy": (
+        "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator.register_op_strategy",
+        _SHARDING,
+    ),
+    "all_gather": ("torch:ops._c10d_functional.all_gather_into_tensor.default", _SHARDING),
+    "wait_tensor": ("torch:ops._c10d_functional.wait_tensor.default", _SHARDING),
+    "wrap_pending": (f"{COLLECTIVES}:torch.ops._c10d_functional._wrap_tensor_autograd.default", _SHARDING),
+    "all_to_all": ("torch:ops._dtensor.shard_dim_alltoall.default", _SHARDING),
+    "resolve_group": ("torch.distributed.distributed_c10d:_resolve_process_group", _SHARDING),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in LAZY:
         raise AttributeError(name)
-    return pkgutil.resolve_name(LAZY[name])
-
-
-# For the tensor subclass. Dynamo knows `DisableTorchFunctionSubclass` by identity, so an alias traces.
-make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
-DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
-
-
-def is_exporting() -> bool:
-    """On 2.11, Dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
-
-
-def is_tracing() -> bool:
-    """On 2.11, `torch.compiler.is_compiling()` is false in code that the compiler runs on fake tensors."""
-    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(hooks)
+    return _find(*LAZY[name])

@@ -6,6 +6,8 @@ from tests.checkpoints.helpers import LAYER, SAMPLES, Checkpoint, logits, read_s
 from tests.quant.reference import assert_close, values_of
 from torch_layered_mm.checkpoints import from_gguf, from_mxfp4
 from torch_layered_mm.checkpoints.conversions import bit_fields
+from torch_layered_mm.checkpoints.formats import read_method
+from torch_layered_mm.checkpoints.settings import Settings
 
 LAYERS = sorted(path.stem for path in SAMPLES.glob("*.safetensors") if not path.stem.startswith(("gguf", "mxfp4")))
 
@@ -73,3 +75,21 @@ def test_fields_may_straddle_words(bits):
     )
     words = torch.frombuffer(bytearray(stream), dtype=torch.int32)[None]
     assert bit_fields(words, bits, 37).tolist() == [values]
+
+
+@pytest.mark.parametrize(("bits", "release"), [(2, "7.7.0"), (4, "7.7.0"), (8, "1.4.2"), (3, "7.7.0"), (3, "5.8.0")])
+def test_gptqmodels_zeros_of_0(bits, release):
+    def words(values):
+        stream = sum(value << bits * index for index, value in enumerate(values))
+        return [stream >> 32 * index & 0xFFFFFFFF for index in range(bits)]
+
+    zeros = [0, 0, 1, 2, 0, 3, 3, 0] * 4
+    if bits == 3 and release == "7.7.0":
+        stored = words([(zero - 1) % 8 for zero in zeros])
+    else:
+        ones = [0x24924924, 0x92492492, 0x49249249] if bits == 3 else words([1] * 32)
+        stored = [word - one for word, one in zip(words(zeros), ones, strict=True)]
+    config = {"quant_method": "gptq", "bits": bits, "group_size": -1, "meta": {"quantizer": [f"gptqmodel:{release}"]}}
+    convert = read_method(Settings(config, "config")).format_of("layer").convert
+    tensors = torch.zeros(bits, 32).int(), torch.tensor([stored]).int(), torch.ones(1, 32)
+    assert convert(*tensors, dtype=torch.float32).dequantize()[:, 0].neg().tolist() == zeros

@@ -145,6 +145,8 @@ def test_each_tensor_of_a_layer_missing_or_cut(sample, tmp_path):
         (f"{LAYER}.bias", torch.ones(32), "expects no bias"),
         (f"{LAYER}.pre_quant_scale", torch.ones(96), "pre_quant_scale is of an unknown variant"),
         ("model.layers.7.mlp.up_proj.qweight", torch.ones(1).int(), "no linear layer of LlamaForCausalLM"),
+        ("model.layers.0.mlp.smooth", torch.ones(1), "tensor model.layers.0.mlp.smooth has no place"),
+        ("rotation", torch.ones(1), "tensor rotation has no place"),
         ("model.layers.0.mlp.experts.3.up_proj.qweight", torch.ones(1).int(), "quantized experts"),
         ("model.layers.0.mlp.experts.down_proj_blocks", torch.ones(1).byte(), "quantized experts"),
     ],
@@ -215,3 +217,51 @@ def test_a_quantization_config_over_dense_tensors(tmp_path):
     checkpoint = Checkpoint("awq")
     checkpoint.tensors = checkpoint.dense.state_dict()
     assert "no tensor in" in refusal(checkpoint.write(tmp_path))
+
+
+def test_a_dense_checkpoints_spare_head_is_named_and_any_other_leftover_refused(tmp_path):
+    llama().save_pretrained(tmp_path)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    save_file(tensors | {"value_head.weight": torch.ones(2)}, path)
+    with pytest.warns(UserWarning, match="no use for value_head.weight"):
+        lmm.load_pretrained(tmp_path)
+    save_file(tensors | {"model.norm.bias": torch.ones(32)}, path)
+    assert "model.norm.bias has no place" in refusal(tmp_path)
+
+
+def test_awqs_scaled_activation_is_applied_and_saved(tmp_path):
+    checkpoint, scales = Checkpoint("awq"), torch.rand(48) + 0.5
+    checkpoint.tensors |= {
+        "model.layers.0.mlp.act_fn.scales": scales,
+        "model.layers.0.self_attn.k_scale": torch.ones(()),
+    }
+    model = lmm.load_pretrained(checkpoint.write(tmp_path))
+    checkpoint.dense.model.layers[0].mlp.down_proj.weight.data /= scales
+    assert_close(logits(model), logits(checkpoint.dense), 1e-3)
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(lmm.load_pretrained(tmp_path / "again")), logits(model))
+
+
+def test_options_are_honoured_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Checkpoint("awq").write(tmp_path)
+    model, info = lmm.load_pretrained(
+        "~", rms_norm_eps=0.5, attn_implementation="eager", output_loading_info=True, trust_remote_code=True
+    )
+    assert model.model.norm.variance_epsilon == 0.5 and model.config._attn_implementation == "eager"
+    assert not any(info.values())
+    for option in ("state_dict", "config", "load_in_4bit", "no_such_option"):
+        with pytest.raises(lmm.InvalidInputError, match=f"{option} is given"):
+            lmm.load_pretrained(tmp_path, **{option: True})
+
+
+def test_dense_weights_in_pytorchs_format(tmp_path):
+    dense = llama()
+    dense.config.save_pretrained(tmp_path)
+    torch.save(dense.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_close(logits(lmm.load_pretrained(tmp_path)), logits(dense))
+
+
+def test_a_model_that_is_not_cached_says_so(tmp_path):
+    with pytest.raises(lmm.InvalidInputError, match="cached files"):
+        lmm.load_pretrained("someone/some-model", cache_dir=tmp_path, local_files_only=True)

@@ -8,12 +8,18 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    MixtralConfig,
+    MixtralForCausalLM,
+)
 
 import torch_layered_mm as lmm
 from tests.checkpoints.helpers import SAMPLES, TOKENS, gpt2, llama, logits
 from tests.quant.reference import assert_close
-from torch_layered_mm.hf.quantizer import LayeredConfig
+from torch_layered_mm.hf import LayeredConfig
 
 
 def mixtral():
@@ -89,13 +95,68 @@ def test_a_newer_or_damaged_checkpoint_is_refused(place, tmp_path):
             load(tmp_path)
 
 
-def test_without_the_quantizer_transformers_fails_loudly(tmp_path, monkeypatch):
+def test_importing_the_package_is_enough_and_without_it_transformers_says_why_it_fails(tmp_path):
     model = llama()
     lmm.quantize_model(model, "int8-channel")
     model.save_pretrained(tmp_path)
-    monkeypatch.delitem(sys.modules["transformers.quantizers.auto"].AUTO_QUANTIZATION_CONFIG_MAPPING, "layered_mm")
-    with pytest.raises(RuntimeError, match="mismatch"):
-        AutoModelForCausalLM.from_pretrained(tmp_path)
+    code = f"""
+import pytest, transformers
+with pytest.raises(RuntimeError, match="mismatch"):
+    transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})
+import torch_layered_mm as lmm
+assert type(transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r}).lm_head.weight) is lmm.QuantizedTensor
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0 and "`import torch_layered_mm`" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: lmm.quantize_model(model.model, "int4-g16"),
+        lambda model: lmm.quantize_model(model.model.layers[1].mlp, "nvfp4"),
+        lambda model: lmm.fuse_swiglu(model.model),
+        lambda model: lmm.fuse_swiglu(model.model.layers),
+    ],
+)
+def test_a_model_of_which_a_part_was_converted(change, tmp_path):
+    change(model := llama())
+    model.save_pretrained(tmp_path)
+    for other in reloaded(tmp_path):
+        assert_close(logits(other), logits(model), 1e-6)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("tied", [False, True])
+def test_another_head(tied, tmp_path):
+    model = llama(tie_word_embeddings=tied)
+    lmm.quantize_model(model, "int4-g16", overrides={"lm_head": "int8-channel"})
+    lmm.fuse_swiglu(model)
+    model.save_pretrained(tmp_path)
+    want = model.model(TOKENS).last_hidden_state
+    classifier = AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    assert classifier.score.weight.requires_grad and classifier(TOKENS).logits.isfinite().all()
+    for base in (AutoModel.from_pretrained(tmp_path), classifier.model):
+        assert torch.equal(base(TOKENS).last_hidden_state, want)
+
+
+def test_the_base_of_a_converted_model_is_saved_alone(tmp_path):
+    lmm.quantize_model(model := llama(tie_word_embeddings=True), "int4-g16")
+    model.model.save_pretrained(tmp_path)
+    assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model), 1e-6)
+
+
+def test_a_stale_file_is_never_taken_for_the_model(tmp_path):
+    (model := llama()).save_pretrained(tmp_path)
+    lmm.quantize_model(model, "int4-g16")
+    model.save_pretrained(tmp_path, max_shard_size="3KB")
+    assert torch.equal(logits(lmm.load_pretrained(tmp_path)), logits(model))
+    if (tmp_path / "model.safetensors").exists():
+        with pytest.raises(lmm.InvalidInputError, match="older than the shards"):
+            AutoModelForCausalLM.from_pretrained(tmp_path)
+    lmm.fuse_swiglu(model)
+    model.save_pretrained(tmp_path)
+    assert all(repr(other) == repr(model) for other in reloaded(tmp_path))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])

@@ -42,3 +42,12 @@ def test_the_range_is_symmetric_only_when_asked(device):
     for symmetric, lowest in ((False, -128), (True, -127)):
         codes = lmm.quantize(x, "int8-channel", symmetric_range=symmetric, check=False).codes
         assert codes.view(torch.int8).min() == lowest
+
+
+@pytest.mark.parametrize("scale_dtype", [None, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("value", DTYPES)
+def test_the_top_of_a_dtype_stays_finite(device, value, dtype, scale_dtype):
+    x = torch.tensor([[1, 0.5], [-1, 0.5], [1, -1]], dtype=dtype).repeat(1, 8) * torch.finfo(dtype).max
+    got = lmm.quantize(x.to(device), f"{value}-channel", scale_dtype=scale_dtype, check=False).dequantize()
+    torch.testing.assert_close(got.cpu(), x, rtol=0.02, atol=0)

@@ -7,6 +7,7 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import Operand, check_product, dense, integers, quantized, require_descriptors
+from tests.quant.reference import assert_close, values_of
 from torch_layered_mm.backends.choice import current_backend
 from torch_layered_mm.backends.gpu import devices
 from torch_layered_mm.backends.gpu.planning import choose_plan
@@ -218,3 +219,11 @@ def test_nan_and_inf_spread_as_in_matmul(device, scheme, algorithm):
     rhs = quantized(10, 34, scheme=scheme) if scheme else dense(10, 34)
     got = check_product(device, Operand(x.double(), x), rhs, activation="relu", strategy=algorithm)
     assert got[1].isnan().all()
+
+
+@pytest.mark.parametrize("strategy", [None, "auto:x_unpack=true", "double_unit"])
+@pytest.mark.parametrize("scheme", ["e4m3-g32", "e5m2-g16", "uint8-g16", "nvfp4"])
+def test_values_may_exceed_float16_before_their_global_scale(device, scheme, strategy):
+    x, weight = torch.randn(40, 128).half(), lmm.quantize(torch.randn(64, 128), scheme, scale_dtype=torch.float8_e4m3fn)
+    got = lmm.mm(x.to(device), weight.to(device).T, strategy=strategy)
+    assert_close(got.cpu(), x.double() @ values_of(weight).T, 2e-3)

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import torch_layered_mm as lmm
 from tests.quant.reference import assert_close
@@ -39,3 +40,16 @@ def test_every_backend_multiplies_it(device, backend, dtype):
             got = lmm.mm(*placed, lhs_scheme=lhs_scheme, rhs_scheme="odd4-channel", out_dtype=torch.float32)
         want = (x.float() if lhs_scheme is None else VALUES[x]) @ VALUES[codes.permute(1, 2, 0).flatten(1)].T
         assert torch.equal(got.cpu(), want)
+
+
+@pytest.mark.parametrize("constant", [-0.5, 0.0, 3.0])
+def test_a_constant_block_comes_back(constant):
+    x = torch.full((2, 16), constant)
+    assert torch.equal(lmm.quantize(x, "odd4-g8").dequantize(), x)
+
+
+def test_padding_adds_zeros_or_is_refused():
+    packed = lmm.quantize(torch.randn(2, 12), "odd4-g8")
+    assert torch.equal(F.pad(packed, (0, 0, 0, 1)).dequantize(), F.pad(packed.dequantize(), (0, 0, 0, 1)))
+    with pytest.raises(lmm.InvalidInputError, match="would not add zeros"):
+        F.pad(packed, (0, 4))

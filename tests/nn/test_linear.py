@@ -44,3 +44,34 @@ def test_the_strategy_reaches_the_operator():
 def test_bad_options(options):
     with pytest.raises(lmm.LayeredError, match=next(iter(options))):
         lmm.Linear(8, 7, **options)
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "int8-channel", "e4m3-tensor", "uint8-b2x16"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_token_that_is_not_finite_spoils_no_other(scheme, bad):
+    layer, x = lmm.Linear(32, 8), torch.randn(2, 2, 32)
+    lmm.quantize_model(layer, "int8-channel", activation_scheme=scheme)
+    x[0, 0] = 0
+    want, x[0, 0, 5] = layer(x).flatten(0, 1), bad
+    got = layer(x).flatten(0, 1)
+    assert not got[0].isfinite().any() and torch.equal(got[1:], want[1:])
+
+
+@torch.no_grad()
+def test_each_token_has_its_own_global_scale():
+    layer, x = lmm.Linear(32, 8), torch.randn(3, 32) * torch.tensor([[1e-4], [1], [1e4]])
+    lmm.quantize_model(layer, "nvfp4", activation_scheme="nvfp4")
+    for row, got in zip(x, layer(x), strict=True):
+        want = values_of(lmm.quantize(row, "nvfp4")) @ values_of(layer.weight).T + layer.bias
+        assert_close(got, want)
+        assert_close(layer(row), want)
+    assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
+@pytest.mark.parametrize("scheme", ["int8-channel", "nvfp4"])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_quantized_activations_follow_autocast(scheme, requires_grad):
+    layer, x = lmm.Linear(32, 8), torch.randn(3, 32, requires_grad=requires_grad)
+    lmm.quantize_model(layer, "int8-channel", activation_scheme=scheme)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(x).dtype == (lmm.quantize(x, scheme) @ layer.weight.T).dtype == torch.bfloat16

@@ -76,6 +76,49 @@ def test_a_slice_is_a_view():
     assert torch.equal(values_of(q), expected)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "index"), [("nvfp4", slice(8)), ("e4m3-tensor", slice(8)), ("int8-channel", (..., slice(32)))]
+)
+def test_a_write_may_not_change_a_part_that_the_rest_shares(scheme, index):
+    q, other = (lmm.quantize(torch.randn(16, 64), scheme) for _ in range(2))
+    before = values_of(q)
+    with pytest.raises(lmm.InvalidInputError, match=r"shares its (global_)?scale"):
+        q[index] = other[index]
+    assert torch.equal(values_of(q), before)
+
+
+def test_halves_that_share_a_scale_can_trade_places():
+    q = lmm.quantize(torch.randn(16, 64), "nvfp4")
+    before = values_of(q)
+    q[:12] = q[4:]
+    assert torch.equal(values_of(q), torch.cat([before[4:], before[12:]]))
+
+
+@pytest.mark.parametrize("view", [lambda q: q, lambda q: q[:8], lambda q: q.T, torch.nn.Parameter])
+def test_a_write_between_forward_and_backward_is_noticed(view):
+    q, other = (lmm.quantize(torch.randn(16, 32), "int4-g16") for _ in range(2))
+    y = torch.nn.functional.linear(torch.ones(32, requires_grad=True), q)
+    with torch.no_grad():
+        view(q).copy_(view(other))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_an_axis_of_size_1_is_indexed_like_any():
+    q = lmm.quantize(torch.randn(1, 8, 32), "int4-g16")
+    assert torch.equal(values_of(q.index_select(0, torch.tensor([0, 0, 0]))), values_of(q).expand(3, 8, 32))
+    with pytest.raises((IndexError, RuntimeError)):
+        q.index_select(0, torch.tensor([5]))
+
+
+def test_a_dense_parameter_refuses_quantized_data():
+    layer = torch.nn.Linear(32, 8)
+    before = layer.weight.clone()
+    with pytest.raises(lmm.InvalidInputError, match=r"nn.Parameter"):
+        layer.weight.data = lmm.quantize(before, "int4-g16")
+    assert torch.equal(layer.weight, before)
+
+
 def test_to_changes_the_logical_dtype_and_moves_the_parts():
     q = lmm.quantize(torch.randn(8, 32), "nvfp4")
     half, meta = q.to(torch.float16), q.to("meta", torch.bfloat16)

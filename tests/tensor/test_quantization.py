@@ -186,3 +186,28 @@ def test_a_gpu_gives_the_same_values(scheme):
     assert torch.equal(lmm.quantize(x.cuda(), scheme).scale.cpu().float(), lmm.quantize(x, scheme).scale.float())
     q = lmm.quantize(x.cuda(), scheme, check=False)
     torch.testing.assert_close(q.dequantize().cpu(), lmm.quantize(x, scheme).dequantize())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "int4-g16",
+        "int8-channel",
+        "uint4-g16",
+        "uint8-g16",
+        "e4m3-g16",
+        "e5m2-g16",
+        "nf4-g16",
+        "mxfp4",
+        "mxfp8",
+        "nvfp4",
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"search": True}, {"check": False}], ids=str)
+def test_the_top_of_a_dtype_stays_finite(dtype, scheme, options):
+    x = torch.rand(3, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    x[0, 0], x[1, 0], x[2, 0], x[2, 1] = 1, -1, 1, -1
+    x = (x * torch.finfo(dtype).max).to(dtype)
+    got = lmm.quantize(x, scheme, **options).dequantize()
+    assert (got.double() - x.double()).abs().max() <= 0.26 * torch.finfo(dtype).max

@@ -99,12 +99,24 @@ def test_a_file_of_format_version_1_loads():
     assert q.dequantize().tolist() == [[2, 280, 0, 40]]
 
 
+def test_a_pickle_of_format_version_2_loads():
+    q = pickle.loads(Path(__file__).with_name("version2.pickle").read_bytes())
+    assert q.scale.dtype == torch.float8_e4m3fn and q.dequantize().tolist() == [[1, 2, 3, -12]]
+
+
+@pytest.mark.parametrize("store", [torch.uint8, torch.float8_e4m3fn])
+def test_float8_parts_are_pickled(store):
+    q = lmm.quantize(torch.randn(4, 32), "e4m3-g16", store=store, scale_dtype=torch.float8_e4m3fn)
+    for copied in (pickle.loads(pickle.dumps(q)), saved_and_loaded([q, q.scale])[0]):
+        assert torch.equal(values_of(copied), values_of(q)) and copied.codes.dtype == store
+
+
 def test_a_newer_format_is_refused(monkeypatch):
-    monkeypatch.setattr("torch_layered_mm.tensor.subclass.FORMAT_VERSION", 2)
-    stored = pickle.dumps(with_every_part())
+    monkeypatch.setattr("torch_layered_mm.tensor.subclass.FORMAT_VERSION", 3)
+    stored = pickle.dumps(lmm.quantize(torch.ones(16), "nvfp4"))
     monkeypatch.undo()
     assert b"torch_layered_mm.tensor" not in stored
-    with pytest.raises(lmm.InvalidInputError, match="format version 2"):
+    with pytest.raises(lmm.InvalidInputError, match="format version 3"):
         pickle.loads(stored)
 
 

@@ -13,9 +13,6 @@ BACKENDS = ("auto", "reference", "triton", "interpreter")
 CPU_BACKENDS = ("auto", "reference")  # those that run CPU tensors without Triton
 VARIABLE = "LAYERED_MM_BACKEND"
 
-# `os.environ` finds a name missing by catching two exceptions, which would be a tenth of a small call.
-_ENVIRONMENT, _KEY = os.environ._data, os.environ.encodekey(VARIABLE)  # type: ignore[attr-defined]
-
 
 class _Choice(threading.local):
     name: str | None = None
@@ -25,7 +22,7 @@ _choice = _Choice()
 
 
 def current_backend() -> str:
-    return _choice.name or (_checked(VARIABLE, os.environ[VARIABLE] or "auto") if _KEY in _ENVIRONMENT else "auto")
+    return _choice.name or _checked(VARIABLE, os.environ.get(VARIABLE) or "auto")
 
 
 @contextlib.contextmanager

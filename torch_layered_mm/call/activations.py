@@ -27,8 +27,8 @@ def _elementwise(apply: Callable[..., Tensor], backward: Callable[..., Tensor], 
     return Activation(apply, backward, backward, **facts)
 
 
-def _gelu(approximate: str) -> Activation:
-    return _elementwise(*(functools.partial(f, approximate=approximate) for f in (F.gelu, aten.gelu_backward)))
+def _gelu(y: Tensor) -> Tensor:
+    return torch.where(y > 10, y, F.gelu(y))  # where they are equal, oneDNN overflows early and makes NaN of inf
 
 
 def _silu_backward(grad: Tensor, y: Tensor) -> Tensor:
@@ -56,8 +56,8 @@ ACTIVATIONS = {
     "relu": _elementwise(
         torch.relu, lambda grad, y: aten.threshold_backward(grad, y, 0), is_exact=True, shows_slope=True
     ),
-    "gelu": _gelu("none"),
-    "gelu_tanh": _gelu("tanh"),
+    "gelu": _elementwise(_gelu, aten.gelu_backward),
+    "gelu_tanh": _elementwise(*(functools.partial(f, approximate="tanh") for f in (F.gelu, aten.gelu_backward))),
     "silu": _elementwise(F.silu, _silu_backward),
     "swiglu": Activation(_swiglu, _swiglu_backward, _swiglu_tangent, sums_per_output=2),
 }

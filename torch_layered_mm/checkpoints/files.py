@@ -27,6 +27,7 @@ def read_json(path: Path) -> dict[str, Any]:
 class Entry(NamedTuple):
     path: Path
     dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
 
 
 class TensorSource(Protocol):
@@ -52,7 +53,8 @@ class TensorFiles:
         for path in self.paths:
             try:
                 with safe_open(path, "pt") as file:
-                    entries = {name: Entry(path, file.get_slice(name).get_dtype()) for name in file.keys()}  # noqa: SIM118
+                    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                    entries = {name: Entry(path, x.get_dtype(), tuple(x.get_shape())) for name, x in slices.items()}
                     self.metadata.update(file.metadata() or {})
             except (SafetensorError, OSError) as error:
                 raise InvalidInputError(f"{path} is truncated or damaged: {error}") from None

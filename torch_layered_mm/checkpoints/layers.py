@@ -18,6 +18,7 @@ _PART = re.compile(
 )
 # Calibrated ranges of activations. They don't bear on the weights, and inputs stay unquantized here.
 _CALIBRATION = re.compile(r"(input|output)_(global_)?(scale|zero_point|amax)")
+_CACHE_CALIBRATION = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point|bmm_quantizer\.\w+)$")  # of attention's inputs
 _DENSE = ("F64", "F32", "F16", "BF16")
 
 
@@ -30,7 +31,10 @@ class QuantizedLayers:
 
     def dense_names(self) -> list[str]:
         taken = {name for names in self.tensors.values() for name in names.values()}
-        return [name for name in self.files.entries if name not in taken]
+        return [name for name in self.files.entries if name not in taken and not _CACHE_CALIBRATION.search(name)]
+
+    def nbytes(self, layer: str) -> int:
+        return sum(tensor.nbytes for tensor in self.files.read(self.tensors[layer].values()).values())
 
     def blame(self, layer: str, cause: str) -> InvalidInputError:
         return InvalidInputError(f"{self.files.where(self.tensors[layer].values())}: layer {layer}: {cause}")

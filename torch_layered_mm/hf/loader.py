@@ -3,6 +3,8 @@
 import json
 import os
 import tempfile
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,51 +13,98 @@ from torch import nn
 
 from ..checkpoints.files import TensorFiles
 from ..checkpoints.formats import PRODUCERS, layered_mm, read_method
-from ..checkpoints.formats.layered_mm import Table
 from ..checkpoints.layers import QuantizedLayers, find_layers
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
 from ..nn.convert import convert_model
-from .quantizer import LayeredConfig, attach_quantizer
+from .foreign import Foreign
+from .placement import is_in_a_head
+from .quantizer import LayeredConfig, attach_quantizers
 from .repository import OPTIONS, Repository
+from .source import Source
+
+# Options of `from_pretrained` that would put something else in the checkpoint's place.
+_REFUSED = {
+    "quantization_config": "Call quantize_model on the result",
+    "state_dict": "The weights come from the files",
+    "config": "Give its fields as options",
+    "adapter_kwargs": "Call load_adapter on the result",
+}
+_LOADING = {
+    "dtype", "torch_dtype", "device_map", "max_memory", "offload_folder", "offload_buffers", "low_cpu_mem_usage",
+    "attn_implementation", "experts_implementation", "generation_config", "key_mapping", "use_safetensors",
+    "weights_only", "output_loading_info", "ignore_mismatched_sizes", "use_kernels", "kernel_config", "tp_plan",
+    "tp_size", "device_mesh", "distributed_config", "disable_mmap", "tqdm_class",
+}  # fmt: skip
 
 
-def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> nn.Module:
-    if "quantization_config" in options:
-        raise InvalidInputError("quantization_config is given; expected none. Call quantize_model on the result")
+def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    for option in _REFUSED.keys() & {key for key, value in options.items() if value is not None}:
+        raise InvalidInputError(f"{option} is given; expected none. {_REFUSED[option]}")
+    options = {key: value for key, value in options.items() if key not in _REFUSED}
     repository = Repository(name_or_folder, **{key: options.pop(key) for key in OPTIONS if key in options})
     settings = repository.settings("config.json", required=True)
     if settings is None:
         raise InvalidInputError(f"{repository.name} has no config.json; expected a transformers checkpoint")
+    if options.pop("trust_remote_code", False) and "auto_map" in settings.values:
+        raise InvalidInputError(
+            "trust_remote_code is set for a model with code of its own; expected transformers' code"
+        )
     quantization = _take_quantization(settings)
-    model_class, config = _architecture(settings)
-    files = repository.tensors()
-    source = _source(repository, files, quantization)
+    model_class, config, options = _architecture(settings, options)
+    files = None if options.get("use_safetensors") is False else repository.tensors()
+    packed = _packed(repository, files, quantization)
+    source = None if packed is None else packed._source
 
     if model_class.can_generate():
         own, generation = repository.settings("generation_config.json"), transformers.GenerationConfig
         options.setdefault(
             "generation_config", generation.from_dict(own.values) if own else generation.from_model_config(config)
         )
-    if source is not None:
-        options["quantization_config"] = LayeredConfig.for_source(*source)
-    model, info = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=files.read(files.entries if source is None else source[0].dense_names()),
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # they are refused below, by name
-        **options,
+    wants_info, allows_mismatch = (
+        options.pop("output_loading_info", False),
+        options.pop("ignore_mismatched_sizes", False),
     )
-    for name, given, expected in sorted(info["mismatched_keys"]):
+    options |= {
+        "config": config,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,
+    }  # refused below, by name
+    if files is None:
+        model, info = model_class.from_pretrained(repository.name, **repository.options, **options)
+    elif source is None:
+        model, info = model_class.from_pretrained(None, state_dict=files.read(files.entries), **options)
+    else:
+        options["quantization_config"] = packed
+        model, info = model_class.from_pretrained(None, state_dict=source.state_dict(), **options)
+    where = files.where if files else lambda names=(): repository.name
+    for name, given, expected in () if allows_mismatch else sorted(info["mismatched_keys"]):
         raise InvalidInputError(
-            f"{files.where([name])}: tensor {name} has shape {tuple(given)}; {settings.where} expects {tuple(expected)}"
+            f"{where([name])}: tensor {name} has shape {tuple(given)}; {settings.where} expects {tuple(expected)}"
         )
     for name in sorted(info["missing_keys"]):
-        raise InvalidInputError(f"{files.where()}: tensor {name} is missing; {settings.where} expects it")
+        raise InvalidInputError(f"{where()}: tensor {name} is missing; {settings.where} expects it")
+    _account_for(sorted(info["unexpected_keys"]), model, source, where)
     model.name_or_path = model.config.name_or_path = repository.name
-    convert_model(model, None, on_change=attach_quantizer)
-    return model
+    convert_model(model, None, on_change=attach_quantizers)
+    if files is not None and (adapter := repository.find("adapter_config.json")):
+        model.load_adapter(str(adapter.parent))
+    return (model, info) if wants_info else model
+
+
+def _account_for(leftovers: list[str], model: nn.Module, source: Source | None, where: Callable[..., str]) -> None:
+    """Only a dense checkpoint's spare heads may be left, such as those that BERT was trained with."""
+    modules = dict(model.named_modules())
+    for name in leftovers:
+        owner = name.rpartition(".")[0]
+        if source is not None and owner in source.layers.tensors:
+            raise source.no_layer(owner)
+        if isinstance(source, Foreign) or not is_in_a_head(name) or owner in modules:
+            raise InvalidInputError(
+                f"{where([name])}: tensor {name} has no place in {type(model).__name__}; expected none"
+            )
+    if leftovers:
+        warnings.warn(f"{type(model).__name__} has no use for {', '.join(leftovers)}", stacklevel=4)
 
 
 def _take_quantization(settings: Settings) -> Settings | None:
@@ -66,26 +115,38 @@ def _take_quantization(settings: Settings) -> Settings | None:
     return None if values is None else Settings(values, f"{settings.where}.quantization_config")
 
 
-def _architecture(settings: Settings) -> tuple[Any, Any]:
+def _architecture(settings: Settings, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The model's class, its config, and the options that are not the config's."""
     known = transformers.CONFIG_MAPPING
     kind = settings.get("model_type", lambda kind: isinstance(kind, str) and kind in known, "one that transformers has")
+    fields = {key: value for key, value in options.items() if key not in _LOADING}
     with tempfile.TemporaryDirectory() as folder:  # `AutoConfig` reads only files
         Path(folder, "config.json").write_text(json.dumps(settings.values))
         try:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config, rest = transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=False, return_unused_kwargs=True, **fields
+            )
         except Exception as error:  # each config class validates in its own way
             raise InvalidInputError(f"{settings.where} is not valid for {kind}: {error}") from error
+    for option in fields.keys() & rest.keys():
+        raise InvalidInputError(
+            f"{option} is given; expected an option of from_pretrained, or a field of {kind}'s config"
+        )
     names = settings.names("architectures")
     named = [getattr(transformers, name, None) for name in names]
     for candidate in (*named, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)):
         if isinstance(candidate, type) and issubclass(candidate, transformers.PreTrainedModel):
-            return candidate, config
+            return candidate, config, {key: value for key, value in options.items() if key in _LOADING}
     raise InvalidInputError(f"{settings.where}.architectures is {names}; expected a transformers class")
 
 
-def _source(
-    repository: Repository, files: TensorFiles, settings: Settings | None
-) -> tuple[QuantizedLayers, Table | None] | None:
+def _packed(repository: Repository, files: TensorFiles | None, settings: Settings | None) -> LayeredConfig | None:
+    if files is None:
+        if settings is not None:
+            raise InvalidInputError(
+                f"{repository.name} is quantized, in PyTorch's format; expected weights in safetensors"
+            )
+        return None
     layers = find_layers(files)
     if settings is None and not layers:
         return None
@@ -96,13 +157,13 @@ def _source(
     if settings.values.get("quant_method") == layered_mm.METHOD:
         settings.choice("format_version", layered_mm.FORMAT_VERSION)
         table = layered_mm.read_table(files)
-        return QuantizedLayers(files, table.method), table
+        return LayeredConfig.for_source(QuantizedLayers(files, table.method), table)
     method = read_method(settings)
     if not layers:
         raise InvalidInputError(
             f"{settings.where} is set, but no tensor in {files.where()} is quantized; expected some"
         )
-    return QuantizedLayers(files, method), None
+    return LayeredConfig.for_source(QuantizedLayers(files, method), None)
 
 
 def _side_config(repository: Repository) -> Settings | None:

@@ -1,9 +1,12 @@
 """The transformers quantizer and its config."""
 
+import gc
 import json
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -19,8 +22,11 @@ from ..nn.linear import as_parameter, checked_options
 from ..nn.weights import Overrides, checked_overrides, select
 from ..quant.scheme import Scheme
 from ..tensor.quantization import quantize_weight
+from .foreign import Foreign
 from .placement import Placement
+from .repository import has_all_shards
 from .saving import flatten
+from .source import Source
 
 
 @register_quantization_config(layered_mm.METHOD)
@@ -32,7 +38,7 @@ class LayeredConfig(QuantizationConfigMixin):
         quant_method, format_version: what a saved config holds. Leave them out.
     """
 
-    _source: tuple[QuantizedLayers, layered_mm.Table | None] | None = None
+    _source: Source | None = None
     strategy: str | None = None
 
     def __init__(
@@ -64,7 +70,7 @@ class LayeredConfig(QuantizationConfigMixin):
     def for_source(cls, layers: QuantizedLayers, table: layered_mm.Table | None) -> "LayeredConfig":
         """How `load_pretrained` hands the quantizer a checkpoint that it has opened."""
         config = cls()
-        config._source = layers, table
+        config._source = Foreign(layers) if table is None else Placement(layers, table)
         return config
 
     def to_dict(self) -> dict[str, Any]:
@@ -84,7 +90,7 @@ class LayeredQuantizer(HfQuantizer):
     def __init__(self, quantization_config: LayeredConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.schemes: dict[str, Scheme] = {}  # of the weights to quantize as they arrive
-        self._placement: Placement | None = None
+        self._source: Source | None = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
@@ -92,13 +98,12 @@ class LayeredQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config = self.quantization_config
-        source, config._source = config._source, None
+        self._source, config._source = config._source, None
         if self.pre_quantized:
-            files = TensorFiles(kwargs["checkpoint_files"])
-            table = layered_mm.read_table(files)
-            source = QuantizedLayers(files, table.method), table
-        if source is not None:
-            self._placement = Placement(model, *source)
+            table = layered_mm.read_table(files := _current_files(kwargs["checkpoint_files"]))
+            self._source = Placement(QuantizedLayers(files, table.method), table)
+        if self._source is not None:
+            self._source.prepare(model)
             return
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}  # they wait until they are tied
         for weight in select(model, config.scheme, config.overrides):
@@ -106,9 +111,11 @@ class LayeredQuantizer(HfQuantizer):
                 self.schemes[weight.names[0]] = weight.scheme
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        placement, self._placement, self.schemes = self._placement, None, {}
-        if placement is not None:
-            placement.finish()
+        source, self._source, self.schemes = self._source, None, {}
+        for inner in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
+            vars(inner).setdefault("hf_quantizer", self)
+        if source is not None:
+            source.finish()
             return
         config = self.quantization_config
         names = ("overrides", "activation_scheme", "strategy", "search")
@@ -119,6 +126,8 @@ class LayeredQuantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For `device_map="auto"`."""
+        if self._source is not None and param_name in self._source.element_sizes:
+            return self._source.element_sizes[param_name]
         if param_name not in self.schemes or not param.numel():
             return param.element_size()
         return self.quantized(model, param_name, param.to("meta")).nbytes / param.numel()
@@ -131,6 +140,8 @@ class LayeredQuantizer(HfQuantizer):
         return _Quantize(self)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        if getattr(model.config, "quantization_config", None) is None:  # a model inside another
+            model.config.quantization_config = LayeredConfig()
         return flatten(model)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -151,8 +162,25 @@ class _Quantize(ConversionOps):
         return converted
 
 
-def attach_quantizer(model: Any) -> None:
-    """Lets `save_pretrained` store a model that `quantize_model` or `fuse_swiglu` has changed."""
-    if getattr(model, "hf_quantizer", None) is None:
-        model.config.quantization_config = LayeredConfig()
-        model.hf_quantizer = LayeredQuantizer(model.config.quantization_config)
+def _current_files(paths: list[str]) -> TensorFiles:
+    """transformers prefers a single file, even one that shards have since replaced."""
+    index = Path(f"{paths[0]}.index.json")
+    if index.exists() and has_all_shards(index):
+        raise InvalidInputError(f"{paths[0]} is older than the shards that {index.name} lists; expected it deleted")
+    return TensorFiles(paths)
+
+
+def attach_quantizers(changed: nn.Module) -> None:
+    """Lets `save_pretrained` store each transformers model in a module that has changed."""
+    models: list[Any] = [module for module in changed.modules() if isinstance(module, PreTrainedModel)]
+    for model in models:
+        if getattr(model, "hf_quantizer", None) is None:
+            model.hf_quantizer = LayeredQuantizer(LayeredConfig())
+    if models and getattr(models[0].config, "quantization_config", None) is None:
+        models[0].config.quantization_config = LayeredConfig()
+
+
+def models_around(module: nn.Module) -> list[nn.Module]:
+    """A module doesn't know its parents, so this looks among the living models."""
+    living = [x for x in gc.get_objects() if issubclass(type(x), PreTrainedModel) and hasattr(x, "training")]
+    return [model for model in living if any(each is module for each in model.modules())]

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
 from ..checkpoints.files import TensorFiles, read_json
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
 
-OPTIONS = ("subfolder", "variant", "revision", "token", "cache_dir", "local_files_only")
+OPTIONS = ("subfolder", "variant", "revision", "token", "cache_dir", "local_files_only", "force_download", "proxies")
 
 
 class Repository:
@@ -18,6 +18,10 @@ class Repository:
         if not isinstance(name, str | os.PathLike):
             raise InvalidInputError(f"name_or_folder is a {type(name).__name__}; expected a string or a path")
         self.name, self._variant, self._options = os.path.expanduser(name), variant, options
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {**self._options, "variant": self._variant}
 
     def find(self, file: str, required: bool = False) -> Path | None:
         try:
@@ -33,12 +37,17 @@ class Repository:
         path = self.find(file, required)
         return None if path is None else Settings(read_json(path), f"{path}: config")
 
-    def tensors(self) -> TensorFiles:
+    def tensors(self) -> TensorFiles | None:
+        """None for weights in PyTorch's own format."""
         single, sharded = map(self._with_variant, (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
-        if path := self.find(single):
-            return TensorFiles([path])
-        if index := self.find(sharded):
+        path, index = self.find(single), self.find(sharded)
+        # Saving one file deletes older shards and leaves their index, and saving shards leaves an older file.
+        if index and (path is None or has_all_shards(index)):
             return self._shards(index)
+        if path:
+            return TensorFiles([path])
+        if any(self.find(self._with_variant(file)) for file in (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+            return None
         # AutoGPTQ names its one file after its settings.
         paths = [*Path(self.name, self._options.get("subfolder") or "").glob("*.safetensors")]
         if len(paths) != 1 or self._variant:
@@ -50,9 +59,7 @@ class Repository:
         return f"{stem}.{self._variant}{extension}" if self._variant else file
 
     def _shards(self, index: Path) -> TensorFiles:
-        places = read_json(index).get("weight_map")
-        if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-            raise InvalidInputError(f"{index}: expected a weight_map from tensor names to file names")
+        places = _weight_map(index)
         paths: dict[str, Path] = {}
         for name, file in places.items():
             if os.path.isabs(file) or ".." in Path(file).parts:
@@ -65,3 +72,14 @@ class Repository:
             if name not in tensors.entries:
                 raise InvalidInputError(f"{paths[file]}: tensor {name} is missing; {index.name} expects it there")
         return tensors
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise InvalidInputError(f"{index}: expected a weight_map from tensor names to file names")
+    return places
+
+
+def has_all_shards(index: Path) -> bool:
+    return all((index.parent / file).exists() for file in _weight_map(index).values())

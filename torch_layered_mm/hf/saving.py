@@ -1,8 +1,12 @@
 """A model as the tensors and the metadata that `save_pretrained` stores."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from ..checkpoints.formats import layered_mm
 from ..errors import InvalidInputError
@@ -17,18 +21,52 @@ def flatten(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
         name: module._options() for name, module in modules.items() if isinstance(module, Linear)
     }
     state = model.state_dict(keep_vars=True)
-    tensors, stored = {}, set()
+    holders: dict[int, list[str]] = {}
     for key, tensor in state.items():
-        name = key.removesuffix(".weight")
-        if not isinstance(tensor, QuantizedTensor):
-            tensors[key] = tensor.detach() if isinstance(tensor, Tensor) else tensor
-        elif name in layers and id(tensor) not in stored:
-            stored.add(id(tensor))
-            parts, entry = layered_mm.write(tensor)
-            layers[name] |= entry
-            tensors |= {f"{name}.{suffix}": part for suffix, part in parts.items()}
-    for key, tensor in state.items():
-        if isinstance(tensor, QuantizedTensor) and id(tensor) not in stored:
-            raise InvalidInputError(f"{key} is a QuantizedTensor outside a Linear; expected quantize_model's layers")
+        holders.setdefault(id(tensor), []).append(key)
+
+    tensors = {
+        key: x.detach() if isinstance(x, Tensor) else x
+        for key, x in state.items()
+        if not isinstance(x, QuantizedTensor)
+    }
+    packed: dict[str, dict[str, Tensor]] = {}
+    for keys in holders.values():
+        if isinstance(weight := state[keys[0]], QuantizedTensor):
+            names = sorted((key.removesuffix(".weight") for key in keys), key=lambda name: name not in layers)
+            if names[0] not in layers:
+                raise InvalidInputError(
+                    f"{keys[0]} is a QuantizedTensor outside a Linear; expected quantize_model's layers"
+                )
+            packed[names[0]], entry = layered_mm.write(weight)
+            layers[names[0]] |= entry | {"tied": names[1:]}
+
+    for index, name in enumerate(_mangled(model, packed, layers)):
+        layers[name]["stored_as"] = f"{layered_mm.METHOD}.{index}"
+        packed[name] = packed.get(name) or {"weight": tensors.pop(f"{name}.weight")}
+    for name, parts in packed.items():
+        tensors |= {f"{layers[name].get('stored_as', name)}.{suffix}": part for suffix, part in parts.items()}
+    tensors[layered_mm.NOTICE] = torch.zeros(1)
     fused = [name for name, module in modules.items() if isinstance(module, SwiGLU)]
     return tensors, layered_mm.write_table(layers, fused)
+
+
+def _mangled(model: Any, packed: dict[str, dict[str, Tensor]], layers: Iterable[str]) -> list[str]:
+    """The layers whose tensors transformers would join, cut or rename apart on saving, to undo its loading."""
+    rules = getattr(model, "_weight_conversions", None)
+    rules = [
+        rule.reverse_transform()
+        for rule in (get_model_conversion_mapping(model, add_legacy=False) if rules is None else rules)
+    ]
+
+    def is_mangled(name: str) -> bool:
+        for rule in rules:
+            renamed = {suffix: rule.rename_source_key(f"{name}.{suffix}") for suffix in packed.get(name, ("weight",))}
+            if not isinstance(rule, WeightRenaming) and any(match for _, match in renamed.values()):
+                return True
+            if len({key.removesuffix(f".{suffix}") for suffix, (key, _) in renamed.items()}) > 1:
+                return True
+        return False
+
+    # A dense layer that would be joined with a packed one must stay apart too.
+    return list(filter(is_mangled, layers)) if any(map(is_mangled, packed)) else []

@@ -8,6 +8,8 @@ import triton.language as tl
 def scale(high: tl.tensor, low: tl.tensor, DTYPE: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
     """The smallest scale of this dtype that clips nothing. A constant group is its own scale, and so comes back."""
     wanted = tl.maximum(_divide(high, CONFIG.top), _divide(-low, CONFIG.bottom))
+    largest = tl.full((), CONFIG.largest_scale, tl.float32)
+    wanted = tl.where((wanted > largest) & (wanted < float("inf")), largest, wanted)
     wanted = tl.maximum(tl.where(high == low, tl.abs(high), wanted), tl.full((), CONFIG.smallest_scale, tl.float32))
     nearest = wanted.to(DTYPE)
     if tl.float32 != DTYPE:
@@ -20,7 +22,8 @@ def scale(high: tl.tensor, low: tl.tensor, DTYPE: tl.constexpr, CONFIG: tl.const
 def codes(values: tl.tensor, scales: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """Rounds to nearest, ties to even, by adding a number whose last place is the format's."""
     x = tl.div_rn(values, tl.broadcast_to(scales, values.shape))
-    x = tl.minimum(tl.maximum(x, -CONFIG.bottom), CONFIG.top)
+    overflows = scales > tl.full((), CONFIG.largest_value / CONFIG.bottom, tl.float32)  # the lowest code would be -inf
+    x = tl.minimum(tl.maximum(x, tl.where(overflows, -CONFIG.top, -CONFIG.bottom)), CONFIG.top)
     if CONFIG.mantissa is None:
         return (x + 12582912.0).to(tl.int32, bitcast=True) & 0xFF
     else:

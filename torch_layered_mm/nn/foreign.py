@@ -11,10 +11,6 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
-def is_pretrained_model(module: nn.Module) -> bool:
-    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
-
-
 def is_offloaded(module: nn.Module) -> bool:
     return getattr(getattr(module, "_hf_hook", None), "offload", False)
 

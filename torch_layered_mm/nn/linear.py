@@ -10,8 +10,9 @@ from ..call.strategy import Strategy
 from ..errors import InvalidInputError
 from ..op.shortcut import shortcut
 from ..quant.scheme import Scheme
-from ..tensor import QuantizedTensor, quantize
+from ..tensor import QuantizedTensor
 from ..tensor.products import linear
+from ..tensor.quantization import quantize_input, scales_each_row
 from .foreign import is_conv1d, rebind_forward
 
 OPTIONS = ("activation", "activation_scheme", "strategy")
@@ -50,7 +51,7 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, scheme = self.weight, self.bias, self.activation_scheme
-        if scheme is None or not _is_preset(scheme):
+        if scheme is None or scales_each_row(scheme):
             if (result := shortcut(input, weight, bias, self.activation, self.strategy, True, scheme)) is not None:
                 return result
         if scheme is not None:
@@ -88,12 +89,12 @@ def checked_options(
     }
 
 
-def _is_preset(scheme: str) -> bool:
-    return "-" not in scheme
-
-
 def _quantized_input(x: Tensor, scheme: str) -> Tensor:
-    quantized = quantize(x, scheme, scale_dtype=None if _is_preset(scheme) else torch.float32, check=False)
+    if x.dim() == 0 or isinstance(x, QuantizedTensor):
+        raise InvalidInputError(
+            "input is a number or is quantized; a layer with an activation_scheme expects dense rows"
+        )
+    quantized = quantize_input(x, scheme)
     if torch.is_grad_enabled() and x.requires_grad:  # the gradient passes straight through the rounding
         return quantized.dequantize() + (x - x.detach())
     return quantized

@@ -31,10 +31,11 @@ class SwiGLU(nn.Module):
 def fuse_mlps(model: nn.Module, on_change: Callable[[nn.Module], None]) -> list[str]:
     shared = {name for weight in weights_of(model) if len(weight.holders) > 1 for name, _, _ in weight.holders}
     names = [name for name, module in model.named_modules() if name and is_swiglu(module)]
-    fused = []
+    fused: list[str] = []
     for name in names:
         if not shared & {f"{name}.gate_proj", f"{name}.up_proj"} and (mlp := fused_mlp(model.get_submodule(name))):
-            on_change(model)
+            if not fused:
+                on_change(model)
             model.set_submodule(name, mlp)
             fused.append(name)
     return fused

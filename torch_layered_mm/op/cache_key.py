@@ -7,7 +7,10 @@ import functools
 import hashlib
 from pathlib import Path
 
+import torch
+
 from .. import torch_private
+from ..errors import UnavailableError
 from ..version import __version__
 
 _ENTRY = "torch.ops.layered.mm"
@@ -26,6 +29,8 @@ def enter_cache_key() -> None:
     if not torch_private.inductor_is_imported():
         return
     config = torch_private.inductor_config
-    if (entries := config.unsafe_marked_cacheable_functions).get(_ENTRY) != fingerprint():
+    if (entries := getattr(config, "unsafe_marked_cacheable_functions", None)) is None:
+        raise UnavailableError(f"torch {torch.__version__} can't key its compile cache by this package's version")
+    if entries.get(_ENTRY) != fingerprint():
         # PyTorch caches the settings that it hashes, and notices an assignment but not a change in place.
         config.unsafe_marked_cacheable_functions = {**entries, _ENTRY: fingerprint()}

@@ -6,17 +6,27 @@ DTensor and the flop counter take a second or more to import, and import Triton.
 import importlib.abc
 import importlib.machinery
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+from ..errors import UnavailableError
+
 
 def after_import(module: str, register: Callable[[], None]) -> None:
     """Calls `register` now if the module is imported, else as the last step of its import."""
+
+    def register_or_warn() -> None:
+        try:
+            register()
+        except UnavailableError as error:  # which must not break that module's import
+            warnings.warn(str(error), stacklevel=2)
+
     if module in sys.modules:
-        register()
+        register_or_warn()
     else:
-        sys.meta_path.insert(0, _Watcher(module, register))
+        sys.meta_path.insert(0, _Watcher(module, register_or_warn))
 
 
 class _Watcher(importlib.abc.MetaPathFinder):

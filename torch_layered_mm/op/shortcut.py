@@ -14,7 +14,7 @@ from torch.nn import Parameter
 
 from ..backends import CPU_BACKENDS, cache, current_backend, find_prepared, quantize_rows
 from ..quant.scheme import Scheme
-from ..torch_private import any_requires_grad, guard_any_rows, has_plain_keys, is_watched
+from ..torch_private import guard_any_rows, has_plain_keys, is_watched
 
 _PLAIN = frozenset((Tensor, Parameter))
 
@@ -63,7 +63,9 @@ def _passes_through(tensors: Sequence[Any], tracks_grad: bool) -> bool:
     if not _PLAIN.issuperset(map(type, tensors)) or not (tensors[0].is_cpu or tensors[0].is_cuda):
         return False
     return (
-        has_plain_keys() and not any(map(Tensor.is_neg, tensors)) and not (tracks_grad and any_requires_grad(*tensors))
+        has_plain_keys(tensors[0].device.type)
+        and not any(map(Tensor.is_neg, tensors))
+        and not (tracks_grad and any(x.requires_grad for x in tensors))
     )
 
 

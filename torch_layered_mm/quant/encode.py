@@ -9,7 +9,7 @@ from torch import Tensor
 from .dtypes import E8M0, FLOATS, wide
 from .packing import pack
 from .parts import Parts
-from .scales import decode_scale, round_scale_up
+from .scales import decode_scale, largest_scale, round_scale_up
 from .scheme import Scheme
 from .windows import Runs, Window, reduce_to, slab_size, windows
 
@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
     scale_dtype: torch.dtype
     symmetric_range: bool = False
     search: bool = False
+    global_by_rows: bool = False  # so that no row bears on another
 
     @property
     def has_global_scale(self) -> bool:
@@ -51,7 +52,9 @@ def allocate(x: Tensor, recipe: Recipe) -> Parts:
         empty(shape, recipe.store, scheme.mn),
         empty(blocks, recipe.scale_dtype, True),
         empty(blocks, torch.uint8, True) if scheme.format.has_zero else None,
-        x.new_empty((), dtype=torch.float32) if recipe.has_global_scale else None,
+        x.new_empty((*x.shape[:-1], 1) if recipe.global_by_rows else (), dtype=torch.float32)
+        if recipe.has_global_scale
+        else None,
         order=None,
         scheme=scheme,
         k_dim=-1,
@@ -97,7 +100,10 @@ class _Encoder:
         self.global_scale: Tensor | None = None
         if recipe.has_global_scale:
             wanted = self._wanted(_Candidate())
-            largest = wanted.amax() if wanted.numel() else wanted.new_ones(())
+            if recipe.global_by_rows:
+                largest = wanted.amax(-1, keepdim=True) if wanted.numel() else wanted.new_ones((*x.shape[:-1], 1))
+            else:
+                largest = wanted.amax() if wanted.numel() else wanted.new_ones(())
             self.global_scale = round_scale_up(largest / torch.finfo(recipe.scale_dtype).max, torch.float32)
 
     def _slabs(self) -> Iterator[tuple[Window, Runs, Tensor]]:
@@ -144,15 +150,21 @@ class _Encoder:
                 yield _Candidate(factor, mirrored=True)
 
     def _scales(self, candidate: _Candidate) -> tuple[Tensor, Tensor | None]:
-        wanted = self._wanted(candidate)
+        wanted, dtype, unit = self._wanted(candidate), self.recipe.scale_dtype, self.format.unit
+        is_constant = (self.low == self.high) & (self.high.abs() <= torch.finfo(dtype).max) if dtype in FLOATS else None
         if self.global_scale is not None:
             wanted = wanted / self.global_scale
-        elif self.recipe.scale_dtype not in E8M0 and self.format.has_units:  # a constant block is then exact
-            fits = self.high.abs() <= torch.finfo(self.recipe.scale_dtype).max
-            wanted = torch.where((self.low == self.high) & fits, self.high.abs(), wanted)
-        scale = round_scale_up(wanted, self.recipe.scale_dtype)
+        elif is_constant is not None:
+            if not self.format.has_zero:  # rounding it up must not carry the top of x's dtype past that dtype
+                largest = largest_scale(self.top, self.x.dtype, dtype)
+                wanted = torch.where(wanted.isfinite(), wanted.clamp(max=largest), wanted)
+            wanted = torch.where(is_constant, self.high.abs(), wanted)  # which then comes back exactly
+        scale = round_scale_up(wanted, dtype)
         if not self.format.has_zero:
-            return -scale if candidate.mirrored else scale, None
+            scale = -scale if candidate.mirrored else scale
+            if unit is not None and is_constant is not None:
+                scale = torch.where(is_constant, (self.high / unit).to(dtype), scale)
+            return scale, None
         return scale, (self.low * -candidate.factor / self._step(scale)).round_().clamp_(0, self.top).to(torch.uint8)
 
     def _step(self, scale: Tensor) -> Tensor:
@@ -198,9 +210,12 @@ class _Encoder:
 
     def codes(self, scale: Tensor, zero: Tensor | None) -> Tensor:
         step = self._step(scale)
+        reach = step.new_full((), torch.finfo(self.x.dtype).max) / step.abs()  # no code may decode to inf
+        lowest, highest = self.format.within(-reach, reach)
         codes = self.x.new_empty(self.x.shape, dtype=torch.uint8)
         for window, runs, values in self._slabs():
             zeros = None if zero is None else runs.select(zero).to(self.dtype)
-            rounded = self.format.encode(values / runs.select(step), zeros, self.recipe.symmetric_range)
+            scaled = (values / runs.select(step)).clamp_(runs.select(lowest), runs.select(highest))
+            rounded = self.format.encode(scaled, zeros, self.recipe.symmetric_range)
             runs.split(codes[window]).copy_(rounded)
         return codes

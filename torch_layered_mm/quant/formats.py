@@ -44,6 +44,18 @@ class Format(abc.ABC):
     def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         """The number that the nearest code stands for, less the zero point."""
 
+    def within(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest value in a range that holds some, less the zero point."""
+        if self.is_integer:
+            return low.ceil(), high.floor()
+        values = self.decode(torch.arange(256, dtype=torch.uint8, device=low.device), 0, low.dtype)
+        values = values.nan_to_num_(0, 0, 0).sort().values
+        first, last = (
+            torch.bucketize(low.contiguous(), values),
+            torch.bucketize(high.contiguous(), values, right=True) - 1,
+        )
+        return values[first.clamp_(max=len(values) - 1)], values[last.clamp_(min=0)]
+
     def overhangs(self, symmetric: bool, power_of_two_scale: bool) -> tuple[float, ...]:
         """How far a block may reach past the last codes, in each of the scales that are worth trying on it."""
         return ()
@@ -58,9 +70,11 @@ class Format(abc.ABC):
         return any(math.frexp(value)[0] * 2**8 % 1 for value in self.table)
 
     @property
-    def has_units(self) -> bool:
-        """Whether there are codes for 1 and -1, with which a constant block is exact."""
-        return not self.table or {1, -1} <= set(self.table)
+    def unit(self) -> float | None:
+        """None if it has codes for 1, 0 and -1. Else the value for a constant block, a power of 2 if it has one."""
+        if not self.table or {1, 0, -1} <= set(self.table):
+            return None
+        return min(filter(None, self.table), key=lambda value: (abs(math.frexp(value)[0]) != 0.5, abs(value)))
 
     @property
     def zero_bits_are_zero(self) -> bool:

@@ -1,7 +1,7 @@
 """The parts of a quantized tensor, and what can be done to them without decoding a value."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,9 @@ class Parts(NamedTuple):
     order: Tensor | None
     scheme: Scheme
     k_dim: int
+    # In a view: the parts that also serve values outside it, and whether its parts had to be copied.
+    shared: frozenset[str] = frozenset()
+    is_snapshot: bool = False
 
     @property
     def rank(self) -> int:
@@ -95,10 +98,10 @@ class Parts(NamedTuple):
     def map_axes(self, function: Callable[[str, Tensor], Tensor]) -> "Parts":
         """Applies a function to each part that has the tensor's axes, with its name, at the tensor's rank."""
         shaped = {name: part for name, part in self.tensors().items() if part is not self.order and part.dim() > 0}
-        mapped: dict[str, Any] = {name: function(name, self._lift(part)) for name, part in shaped.items()}
+        mapped: dict[str, Any] = {name: function(name, self.lift(part)) for name, part in shaped.items()}
         return self._replace(**mapped)
 
-    def _lift(self, part: Tensor) -> Tensor:
+    def lift(self, part: Tensor) -> Tensor:
         return part if part.dim() == self.rank else part[(None,) * (self.rank - part.dim())]
 
     def transposed(self) -> "Parts":
@@ -116,29 +119,51 @@ class Parts(NamedTuple):
                 unit = f"word of {per_word} values" if cut % per_word else f"group of {block}"
                 raise refusal(f"a cut at {cut} along dim {axis} splits a {unit} of {self.scheme}")
 
+        cut_parts = set()
+
         def narrow(name: str, part: Tensor) -> Tensor:
-            unit = self._unit(name, axis)
+            unit = self.unit(name, axis)
             if not unit or (part.shape[axis] == 1 and name in FACTORS and (start < stop or size > unit)):
                 return part
+            if part.stride(axis):
+                cut_parts.add(name)
             first, last = cdiv(start, unit), cdiv(stop, unit)
             return part.narrow(axis, first, last - first)
 
-        result = self.map_axes(narrow)
+        result = self.map_axes(narrow)._sharing(self.tensors().keys() - cut_parts)
         return result.with_exact_scale() if start == stop else result
 
-    def _unit(self, name: str, axis: int) -> int:
+    def selected(self, axis: int, index: int) -> "Parts":
+        """Views of one position of an axis along which nothing is packed, without that axis."""
+        own = set()
+
+        def select(name: str, part: Tensor) -> Tensor:
+            unit = self.unit(name, axis)
+            if unit == 1 and part.shape[axis] > 1 and part.stride(axis):
+                own.add(name)
+            return part.select(axis, index // unit if part.shape[axis] > 1 else 0)
+
+        result = self.map_axes(select)
+        result = result._sharing(self.tensors().keys() - own) if self.shape[axis] > 1 else result
+        blocks = self.blocks[:axis] + self.blocks[axis + 1 :]
+        return (result._replace(k_dim=-1) if self.rank == 2 else result).with_blocks(blocks)
+
+    def _sharing(self, names: Iterable[str]) -> "Parts":
+        return self._replace(shared=self.shared.union(names))
+
+    def unit(self, name: str, axis: int) -> int:
         """How many positions of an axis one element of a part covers, or 0 for all."""
         units = {"word": self.per_word(axis), "block": self.blocks[axis], "row": int(axis != self.k_axis)}
         return units[COVERS[name]]
 
     def extents(self, name: str, shape: Sequence[int]) -> list[int]:
         """The sizes of a part, when it isn't broadcast, for values of this shape."""
-        return [block_count(size, self._unit(name, axis)) for axis, size in enumerate(shape)]
+        return [block_count(size, self.unit(name, axis)) for axis, size in enumerate(shape)]
 
     def with_exact_scale(self) -> "Parts":
         """Scales may broadcast along batch axes only."""
         matrix = self.extents("scale", self.shape)[-2:]
-        scale = self._lift(self.scale)
+        scale = self.lift(self.scale)
         return self._replace(scale=scale.expand(*scale.shape[:-2], *matrix))
 
     def refined(self, axis: int) -> "Parts":
@@ -155,22 +180,33 @@ class Parts(NamedTuple):
         return self.map_axes(repeat).with_block(axis, 1).with_exact_scale()
 
     def gathered(self, axis: int, index: Tensor) -> "Parts":
-        """Permutes the stored positions of an axis. The codes stay narrow, but blocks along the axis fall apart."""
-        bits, store = self.scheme.format.bits, self.codes.dtype
+        """A copy of some stored positions of an axis. The codes stay narrow, but blocks along the axis fall apart."""
+        bits, store, block = self.scheme.format.bits, self.codes.dtype, self.blocks[axis]
 
         def gather(name: str, part: Tensor) -> Tensor:
-            if name == "codes" and self.per_word(axis) > 1:
+            unit = self.unit(name, axis)
+            if name == "codes" and unit > 1:
                 return pack(unpack(part, bits, axis).index_select(axis, index), bits, axis, store)
-            return part if part.shape[axis] == 1 else part.index_select(axis, index)
+            if name == "codes" or part.shape[axis] > 1:
+                return part.index_select(axis, index if unit == 1 else index // unit)
+            return part.index_select(axis, torch.zeros_like(index)) if unit and name == "scale" else part.clone()
 
-        return (self.refined(axis) if self.blocks[axis] else self).map_axes(gather).with_exact_scale()
+        return self.map_axes(gather).with_own_scalars().with_block(axis, min(block, 1))
+
+    def with_own_scalars(self) -> "Parts":
+        """Copies the parts that `map_axes` leaves alone."""
+        return self.map(lambda part: part.clone() if part.dim() == 0 or part is self.order else part)
 
     def rebatched(self, reshape: Callable[[Tensor], Tensor]) -> "Parts":
         """Applies a function that rearranges the batch axes and leaves the last two alone."""
         parts, batch = self, self.shape[:-2]
         for axis in range(len(batch)):
             parts = parts.refined(axis)
-        return parts.map_axes(lambda _, part: reshape(part.expand(*batch, *part.shape[-2:])))
+        result = parts.map_axes(lambda _, part: reshape(part.expand(*batch, *part.shape[-2:])))
+        result = result._replace(scheme=parts.with_blocks(parts.blocks[-2:]).scheme)
+        if is_tracing() or all(map(shares_memory, self.tensors().values(), result.tensors().values())):
+            return result
+        return result.map(torch.clone)._replace(is_snapshot=True)  # or a write to the base would reach half of it
 
     def in_fast_layout(self) -> "Parts":
         """Codes contiguous along the packed axis, and scales and zeros along the free one, as the kernels like."""
@@ -201,72 +237,15 @@ class Parts(NamedTuple):
         values = self.operand.at_rank(self.rank).dequantize(dtype, window)
         if self.global_scale is None:
             return values
-        factor = self._lift(self.global_scale)
+        factor = self.lift(self.global_scale)
         return values.mul_(factor[broadcast(window, factor.shape)])
 
 
-def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
-    """Joins tensors of one scheme along an axis. Every seam lies between blocks."""
-    first = pieces[0]
-    for piece in pieces[1:]:
-        _check_alike(first, piece, axis)
-    pieces = [piece for piece in pieces if piece.shape[axis]] or [first]
-    first, sizes = pieces[0], [piece.shape[axis] for piece in pieces]
-    if len(pieces) == 1:
-        return first.map(torch.clone)
-    if axis == first.k_axis and first.order is not None:
-        raise refusal("K is stored in an order of its own, so it can't be joined")
-
-    def shared(name: str) -> bool:
-        return all(_equal(getattr(first, name), getattr(piece, name)) for piece in pieces[1:])
-
-    block = first.blocks[axis]
-    if block == 0 and not all(
-        shared(name) for name in COVERS if COVERS[name] == "block"
-    ):  # each piece brings a block of its own
-        if all(size == sizes[0] for size in sizes[:-1]) and sizes[-1] <= sizes[0]:
-            pieces = [piece.with_block(axis, sizes[0]) for piece in pieces]
-        elif axis != first.k_axis:
-            pieces = [piece.refined(axis) for piece in pieces]
-        else:
-            raise refusal(f"pieces of sizes {sizes} along K each have one scale, which makes uneven groups")
-        first = pieces[0]
-    elif block and any(size % block for size in sizes[:-1]):
-        raise refusal(f"pieces of sizes {sizes} along dim {axis} would split a group of {block} of {first.scheme}")
-
-    joined = {}
-    for name in ("codes", *FACTORS):
-        part = getattr(first, name)
-        if part is None:
-            continue
-        is_one_for_all = not first._unit(name, axis)
-        if COVERS[name] == "row" and is_one_for_all and not shared(name):
-            raise refusal("pieces with different global scales can't be joined along K")
-        if is_one_for_all or (COVERS[name] == "row" and part.dim() == 0 and shared(name)):
-            joined[name] = part.clone()
-            continue
-        parts = [piece._lift(getattr(piece, name)) for piece in pieces]
-        shape = list(torch.broadcast_shapes(*((*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in parts)))
-        for at, piece in enumerate(pieces):
-            shape[axis] = piece.extents(name, piece.shape)[axis]
-            parts[at] = parts[at].expand(shape)
-        joined[name] = torch.cat(parts, axis)
-    return first._replace(**joined).in_fast_layout()
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
 
 
-def _check_alike(first: Parts, other: Parts, axis: int) -> None:
-    def describe(parts: Parts) -> str:
-        sizes = tuple("*" if at == axis else size for at, size in enumerate(parts.shape))
-        dtypes = ", ".join(f"{name} {part.dtype}" for name, part in parts.tensors().items())
-        return f"{dataclasses.replace(parts.scheme, preset=None)} along dim {parts.k_dim}, of shape {sizes} ({dtypes})"
-
-    if describe(first) != describe(other):
-        raise refusal(f"{describe(first)} can't be joined with {describe(other)}")
-    if not _equal(first.order, other.order):
-        raise refusal("pieces that store K in different orders can't be joined")
-
-
-def _equal(first: Tensor | None, second: Tensor | None) -> bool:
+def same_values(first: Tensor | None, second: Tensor | None) -> bool:
     """False where the values are unknown."""
     if first is second:
         return True

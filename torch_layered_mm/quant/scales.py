@@ -1,5 +1,7 @@
 """Scales in their stored dtypes."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -31,3 +33,10 @@ def round_scale_up(wanted: Tensor, dtype: torch.dtype) -> Tensor:
     wanted = wanted.clamp(min=floor, max=info.max if dtype == torch.float8_e4m3fn else None)
     scale = wanted.to(dtype)
     return (scale.view(_BITS[dtype.itemsize]) + (scale.to(wanted.dtype) < wanted)).view(dtype)
+
+
+def largest_scale(top: float, values: torch.dtype, dtype: torch.dtype) -> float:
+    """The greatest scale of a float `dtype` that leaves `top` finite in the dtype of the values; inf if all do."""
+    limit, info = torch.finfo(values).max / top, torch.finfo(dtype)
+    step = math.ldexp(info.eps, math.frexp(limit)[1] - 1)
+    return math.inf if limit > info.max else limit // step * step

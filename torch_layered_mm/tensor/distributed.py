@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import torch_private
 from ..integers import cdiv
 from ..op.late import after_import
+from ..quant.dtypes import E8M0
 from ..quant.parts import Parts, refusal
 from . import operations  # noqa: F401  (it registers the view that is extended here)
 from .subclass import OPERATORS, QuantizedTensor, handles, parts_of, wrap
@@ -40,9 +41,15 @@ def _pad(x: QuantizedTensor, pad: Sequence[int], value: float = 0) -> Tensor:
     if value != 0 or any(pad[::2]) or min(added) < 0:
         raise refusal("it can only be padded with zeros, at the ends of its axes")
     shares_scale = any(n and (not b or size % b) for n, size, b in zip(added, x.shape, parts.blocks, strict=True))
-    if shares_scale and not parts.scheme.format.zero_bits_are_zero:
-        raise refusal(f"padding shape {tuple(x.shape)} by {tuple(added)} would extend a group of {parts.scheme}")
+    if any(added) and not _blank_is_zero(parts, shares_scale):
+        raise refusal(f"padding shape {tuple(x.shape)} by {tuple(added)} would not add zeros to {parts.scheme}")
     return wrap(padded(parts, [size + n for size, n in zip(x.shape, added, strict=True)]), x.dtype)
+
+
+def _blank_is_zero(parts: Parts, shares_scale: bool) -> bool:
+    """Whether zero bits decode to 0, beside a scale of the tensor's or a blank one. E8M0 has no scale of 0."""
+    format = parts.scheme.format
+    return format.zero_bits_are_zero or (not shares_scale and (format.has_zero or parts.scale.dtype not in E8M0))
 
 
 def _sendable(x: QuantizedTensor) -> Parts:

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS
-from ..quant.parts import PART_NAMES, Parts, concatenated, other_dim, refusal
+from ..quant.joining import concatenated
+from ..quant.parts import Parts, other_dim, refusal
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing
-from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
+from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, View, handles, parts_of, wrap
+from .writes import note_views
 
 aten = torch.ops.aten
 
@@ -28,19 +30,28 @@ def _view(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     """Registers a function from parts to parts, or to a list of them, as a view."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        def handler(x: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
-            parts = parts_of(x)
-            with _tracking(parts):
-                result = function(parts, *args, **kwargs)
-            # A view shares its base's version counter, so it is an inference tensor only if the base is one.
-            differs = x.is_inference() != torch.is_inference_mode_enabled()
-            with torch.inference_mode(x.is_inference()) if differs else contextlib.nullcontext():
-                return [wrap(piece, x.dtype) for piece in result] if isinstance(result, list) else wrap(result, x.dtype)
-
-        handles(OPERATORS, *operators)(handler)
+        for operator in operators:
+            handles(OPERATORS, operator)(functools.partial(_make_view, operator, function))
         return function
 
     return register
+
+
+def _make_view(operator: Any, function: Callable[..., Any], x: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
+    parts = (
+        parts_of(x) if x._view is None else parts_of(x)._replace(shared=x._view.shared, is_snapshot=x._view.is_snapshot)
+    )
+    # Tracked by autograd, the parts' views share their version counters, which tell of a write.
+    with _tracking(parts) if is_tracing() else torch.overrides.enable_reentrant_dispatch():
+        result = function(parts, *args, **kwargs)
+    pieces = result if isinstance(result, list) else [result]
+    # A view shares its base's version counter, so it is an inference tensor only if the base is one.
+    differs = x.is_inference() != torch.is_inference_mode_enabled()
+    with torch.inference_mode(x.is_inference()) if differs else contextlib.nullcontext():
+        views = [wrap(piece, x.dtype) for piece in pieces]
+    if not is_tracing():
+        note_views(x, views, pieces, lambda dense: operator(dense, *args, **kwargs))
+    return views if isinstance(result, list) else views[0]
 
 
 def _axis(parts: Parts, dim: int, extra: int = 0) -> int:
@@ -78,9 +89,12 @@ def _register_transpose(function: Any, operator: Callable[[Tensor], Tensor]) -> 
             if x.dim() != 2 or is_tracing():
                 return operator(x)
             zero, factor = (None if part is None else part.t() for part in (x.zero, x.global_scale))
-            return QuantizedTensor(
-                x.codes.t(), x.scale.t(), zero, factor, x.order, x._along_k, other_dim(x.k_dim), x.dtype, x.shape[::-1]
+            shape, view = x.shape, x._view or View((x.shape[1], 1), frozenset(), False)
+            result = QuantizedTensor(
+                x.codes.t(), x.scale.t(), zero, factor, x.order, x._along_k, other_dim(x.k_dim), x.dtype, shape[::-1]
             )
+            result._view = View(view.strides[::-1], view.shared, view.is_snapshot)
+            return result
 
 
 _register_transpose(Tensor.t, lambda x: x.t())
@@ -142,10 +156,7 @@ def _select(parts: Parts, dim: int, index: int) -> Parts:
         raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
     if axis == parts.k_axis or parts.per_word(axis) > 1 or (axis >= parts.rank - 2 and parts.rank > 2):
         raise refusal(f"one position of dim {axis} is no quantized tensor")
-    index %= size
-    blocks = parts.blocks[:axis] + parts.blocks[axis + 1 :]
-    result = parts.refined(axis).narrowed(axis, index, index + 1).map_axes(lambda _, part: part.squeeze(axis))
-    return (result._replace(k_dim=-1) if parts.rank == 2 else result).with_blocks(blocks)
+    return parts.selected(axis, index % size)
 
 
 @_view(aten.unbind.int)
@@ -230,48 +241,8 @@ _copying(aten._to_copy.default, aten._to_copy.default)
 _copying(aten.empty_like.default, torch.empty_like)
 
 
-@handles(OPERATORS, aten.copy_.default)
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if not isinstance(target, QuantizedTensor):
-        raise refusal("copying it into a dense tensor would unpack it")
-    if not isinstance(source, QuantizedTensor):
-        raise InvalidInputError(
-            f"a dense tensor can't be copied into a QuantizedTensor of {target.scheme}; quantize() the source, or "
-            "dequantize() the target"
-        )
-    pairs = [(getattr(target, name), getattr(source, name)) for name in PART_NAMES]
-    same_scheme = (target._along_free, target.k_dim) == (source._along_free, source.k_dim)  # presets are spelled out
-    if not same_scheme or not all(_holds(into, part) for into, part in pairs):
-        raise InvalidInputError(f"copy_: the source is {_layout(source)}; expected {_layout(target)}, as the target")
-    for into, part in pairs:
-        if into is not None:
-            into.copy_(part, non_blocking)
-    return target
-
-
-def _holds(target: Tensor | None, source: Tensor | None) -> bool:
-    if target is None or source is None:
-        return target is source
-    widens = target.dtype in FLOATS[:2] and source.dtype in FLOATS and source.itemsize < target.itemsize
-    return target.shape == source.shape and (target.dtype == source.dtype or widens)
-
-
-def _layout(x: QuantizedTensor) -> str:
-    listed = ", ".join(f"{name} {part.dtype} {tuple(part.shape)}" for name, part in parts_of(x).tensors().items())
-    return f"{x.scheme} along dim {x.k_dim} with {listed}"
-
-
-@handles(FUNCTIONS, Tensor.data.__set__)  # type: ignore[attr-defined]
-def _set_data(target: Tensor, source: Tensor) -> None:
-    """PyTorch would replace the wrapper's shape and dtype, and keep the old parts."""
-    if not isinstance(target, QuantizedTensor) or not isinstance(source, QuantizedTensor):
-        raise refusal("`.data =` can't turn a dense tensor into a quantized one, nor the reverse")
-    with DisableTorchFunctionSubclass():
-        target.data = source
-    vars(target).update({name: getattr(source, name) for name in (*PART_NAMES, "k_dim", "_along_k", "_along_free")})
-
-
 @handles(FUNCTIONS, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+@handles(FUNCTIONS, Tensor.apply_, Tensor.map_, Tensor.map2_)
 def _export_values(x: Tensor, *args: Any, **kwargs: Any) -> None:
     raise refusal("its values are not in memory")
 

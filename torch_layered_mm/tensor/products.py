@@ -15,7 +15,7 @@ from ..op.shortcut import shortcut
 from ..quant.dtypes import FLOATS, wide
 from ..torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles
-from .unwrapping import unwrap_in_stored_order
+from .unwrapping import out_dtype_of, unwrap_in_stored_order
 
 aten = torch.ops.aten
 _USUAL = frozenset(("bias", "activation", "strategy"))
@@ -66,7 +66,7 @@ def linear(
             if input.dtype in FLOATS:
                 return MM(input, codes, bias, None, scale, None, zero, weight.global_scale, **options)
         elif _is_plain(input) and input.global_scale is None:
-            options.update(lhs_scheme=input._along_k, out_dtype=input.dtype)
+            options.update(lhs_scheme=input._along_k, out_dtype=out_dtype_of(input))
             return MM(input.codes, codes, bias, input.scale, scale, input.zero, zero, weight.global_scale, **options)
     if weight.dim() > 2:
         raise InvalidInputError(f"weight has {weight.dim()} dimensions; expected 1 or 2")

@@ -1,5 +1,6 @@
 """`quantize`, and the helper operator that keeps it one node in a traced graph."""
 
+import functools
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ library.define(
     "bool symmetric_range=False, bool check=True, bool search=False) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+library.define("_quantize_by_rows(Tensor x, str scheme) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
 # `torch.export` records operators, not constructors. This one decomposes into nothing.
 library.define(
     "_wrap(Tensor codes, Tensor scale, Tensor? zero, Tensor? global_scale, Tensor? order, str scheme, int k_dim, "
@@ -66,17 +68,53 @@ def quantize(
         raise InvalidInputError(f"store is {store!r}; expected a torch.dtype")
     if scale_dtype is not None and not isinstance(scale_dtype, torch.dtype):
         raise InvalidInputError(f"scale_dtype is {scale_dtype!r}; expected a torch.dtype")
-    k_dim, text = checked_dim(dim, x.dim()), str(scheme)
+    options: dict[str, Any] = {"symmetric_range": bool(symmetric_range), "check": bool(check), "search": bool(search)}
+    return _quantized(
+        torch.ops.layered.quantize.default,
+        x,
+        str(scheme),
+        checked_dim(dim, x.dim()),
+        store=store,
+        scale_dtype=scale_dtype,
+        **options,
+    )
 
+
+def quantize_input(x: Tensor, scheme: str) -> Tensor:
+    """For a layer, whose rows are tokens: none gets another's NaN, nor a global scale that depends on another."""
+    if is_preset(scheme):
+        return _quantized(torch.ops.layered._quantize_by_rows.default, x, scheme, -1)
+    factor = None
+    if not scales_each_row(scheme):
+        is_finite = x.isfinite().all(-1, keepdim=True)
+        x, factor = torch.where(is_finite, x, 0), torch.where(is_finite, 1.0, torch.nan)
+    return _quantized(torch.ops.layered.quantize.default, x, scheme, -1, factor, check=False, scale_dtype=torch.float32)
+
+
+def is_preset(scheme: str) -> bool:
+    return "-" not in scheme
+
+
+def scales_each_row(scheme: str) -> bool:
+    """Of a scheme as `str` spells it. A tracer can't follow `Scheme.parse`."""
+    return scheme.endswith("-channel") or "-g" in scheme
+
+
+def _quantized(
+    operator: Any, x: Tensor, scheme: str, k_dim: int, factor: Tensor | None = None, **options: Any
+) -> QuantizedTensor:
     rows = x.detach()
     rows = rows.unsqueeze(0) if x.dim() == 1 else rows.mT if k_dim == -2 else rows
-    options = {"symmetric_range": bool(symmetric_range), "check": bool(check), "search": bool(search)}
-    parts = torch.ops.layered.quantize.default(rows, text, store=store, scale_dtype=scale_dtype, **options)
-    global_scale = parts[-1] if parts[-1].dim() == 0 else None
-    parts = [part.squeeze(0) if x.dim() == 1 else part.mT if k_dim == -2 else part for part in parts if part.dim()]
-    zero = parts[2] if len(parts) > 2 else None
+    parts = operator(rows, scheme, **options)
+
+    def as_x(part: Tensor) -> Tensor:
+        return part.squeeze(0) if x.dim() == 1 else part.mT if k_dim == -2 else part
+
+    codes, scale, *others = [as_x(part) if part.dim() else part for part in parts]
+    factor = others.pop() if scale.dtype == torch.float8_e4m3fn else factor
+    factor = factor.reshape(()) if factor is not None and x.dim() == 1 else factor
     build = torch.ops.layered._wrap.default if is_exporting() else QuantizedTensor
-    return build(parts[0], parts[1], zero, global_scale, None, text, k_dim, x.dtype, tuple(x.shape))
+    return build(codes, scale, others[0] if others else None, factor, None, scheme, k_dim, x.dtype, tuple(x.shape))
 
 
 def quantize_weight(name: str, weight: Tensor, scheme: Scheme, dim: int = -1, search: bool = False) -> QuantizedTensor:
@@ -94,6 +132,7 @@ def checked_recipe(
     scale_dtype: torch.dtype | None = None,
     symmetric_range: bool = False,
     search: bool = False,
+    global_by_rows: bool = False,
     name: str = "x",
 ) -> Recipe:
     """Every check that needs no values, for x as (*batch, free, K). Errors call it `name`."""
@@ -119,7 +158,9 @@ def checked_recipe(
             f"{name} has {length} values along {'the free axis' if scheme.mn else 'K'}; expected a multiple of "
             f"{count}, which is what one {store} holds of {scheme}"
         )
-    return Recipe(scheme, store, torch.uint8 if scale_dtype in E8M0 else scale_dtype, symmetric_range, search)
+    return Recipe(
+        scheme, store, torch.uint8 if scale_dtype in E8M0 else scale_dtype, symmetric_range, search, global_by_rows
+    )
 
 
 def _real(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
@@ -154,6 +195,8 @@ def _checked_finite(name: str, x: Tensor, encoded: Parts) -> Parts:
     )
 
 
-library.impl("quantize", _real, "CompositeExplicitAutograd")
-library.impl("quantize", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("layered::quantize", _fake, lib=library)
+_OPTIONS: dict[str, dict[str, Any]] = {"quantize": {}, "_quantize_by_rows": {"check": False, "global_by_rows": True}}
+for _name, _options in _OPTIONS.items():
+    library.impl(_name, functools.partial(_real, **_options), "CompositeExplicitAutograd")
+    library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"layered::{_name}", functools.partial(_fake, **_options), lib=library)

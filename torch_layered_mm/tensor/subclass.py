@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ from torch import Tensor
 from ..call.call import Names
 from ..call.checks import logical_shape
 from ..errors import InvalidInputError
-from ..quant.dtypes import FLOATS
+from ..quant.dtypes import FLOAT8S, FLOATS
 from ..quant.operand import Operand
 from ..quant.parts import FACTORS, PART_NAMES, Parts, refusal
 from ..quant.scheme import Scheme
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..version import __version__
 
-FORMAT_VERSION = 1  # of the pickled state
+FORMAT_VERSION = 2  # of the pickled state. It adds `float8` to version 1, which serves where that is empty
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -33,6 +33,14 @@ def handles(table: dict[Any, Callable[..., Any]], *functions: Any) -> Callable[[
         return handler
 
     return register
+
+
+class View(NamedTuple):
+    """What a write must know of a view."""
+
+    strides: tuple[int, ...]  # that it would have as a dense tensor
+    shared: frozenset[str]  # these two as in `Parts`
+    is_snapshot: bool
 
 
 class QuantizedTensor(Tensor):
@@ -53,6 +61,7 @@ class QuantizedTensor(Tensor):
     # The scheme when K is contracted, and when the free axis is. As strings, they are ready for the operator.
     _along_k: str
     _along_free: str
+    _view: "View | None" = None
 
     @staticmethod
     def __new__(
@@ -154,16 +163,22 @@ class QuantizedTensor(Tensor):
         return repr((__version__, names, context, layouts))
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in ("_along_k", "_along_free")}
-        return {**state, "scheme": self._along_k, "format_version": FORMAT_VERSION}
+        state = {name: value for name, value in vars(self).items() if name not in ("_along_k", "_along_free", "_view")}
+        # `pickle` can't read float8 back, and `torch.save` refuses one storage under two dtypes.
+        float8 = {name: state[name].dtype for name in PART_NAMES if getattr(state[name], "dtype", None) in FLOAT8S}
+        state |= {name: state[name].detach().view(torch.uint8).clone() for name in float8}
+        version = {"float8": float8, "format_version": FORMAT_VERSION} if float8 else {"format_version": 1}
+        return {**state, "scheme": self._along_k, **version}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if (version := state.pop("format_version", None)) != FORMAT_VERSION:
+        if (version := state.pop("format_version", None)) not in (1, 2):
             raise InvalidInputError(
-                f"a stored QuantizedTensor has format version {version!r}; this release reads version {FORMAT_VERSION}"
+                f"a stored QuantizedTensor has format version {version!r}; this release reads versions 1 and 2"
             )
         self._along_k, self._along_free = _spellings(state.pop("scheme"))
+        for name, dtype in state.pop("float8", {}).items():
+            state[name] = state[name].view(dtype)
         vars(self).update(state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":

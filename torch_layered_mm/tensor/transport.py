@@ -46,8 +46,7 @@ def zeros(like: Parts, shape: Sequence[int], *, broadcast: bool) -> Parts:
         sizes = zip(part.shape, like.extents(name, like.shape), like.extents(name, shape), strict=True)
         return part.new_zeros([1 if broadcast and size == 1 < old else new for size, old, new in sizes])
 
-    unshaped = like.map(lambda part: part.detach().clone() if part.dim() == 0 or part is like.order else part)
-    return unshaped.map_axes(blank).in_fast_layout()
+    return like.map(Tensor.detach).with_own_scalars().map_axes(blank).in_fast_layout()
 
 
 def padded(parts: Parts, shape: Sequence[int]) -> Parts:

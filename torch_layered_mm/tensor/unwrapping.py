@@ -25,7 +25,7 @@ def unwrap_in_stored_order(call: Call) -> tuple[Call, Unsorted]:
             raise refusal(f"only lhs and rhs may be quantized, and {name} is")
     sides = [side for side in SIDES if isinstance(call.tensor(side), QuantizedTensor)]
     if sides and call.epilogue.out_dtype is None and not _has_dense_floats(call.operand(OTHER[sides[0]])):
-        call = call.with_arguments(out_dtype=call.tensor(sides[0]).dtype)
+        call = call.with_arguments(out_dtype=out_dtype_of(call.tensor(sides[0])))
 
     unsorted: Unsorted = []
     for side in sides:
@@ -42,6 +42,13 @@ def unwrap_in_stored_order(call: Call) -> tuple[Call, Unsorted]:
         if x.global_scale is not None:
             call = _with_global_scale(call, side, x, x.global_scale)
     return call, unsorted
+
+
+def out_dtype_of(x: QuantizedTensor) -> torch.dtype:
+    """Of a product in which no dense float takes part. Autocast treats it as the dense tensor that it stands for."""
+    device = x.codes.device.type
+    is_cast = device in ("cpu", "cuda") and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else x.dtype
 
 
 def _has_dense_floats(operand: Operand) -> bool:

@@ -65,6 +65,8 @@ def check(lhs, rhs, exact=False, precision=None, at_start=False, kernel=True, **
     allowed = slack + 2 * EPS * (activated.abs() + want.abs()) + info.eps / 2 * (want.abs() + slack + info.tiny)
     overflows = (want.abs() + allowed > min(info.max, 3e38)) & got.isinf() & (got.sign() == want.sign())
     is_same = (got.double() == want) | (got.isnan() & want.isnan())
+    if activation == "swiglu":  # in float32 such a gate is 0, and 0 * inf is NaN
+        is_same |= got.isnan() & (before[..., 0::2] < -87) & before[..., 1::2].isinf()
     wrong = ~(is_same | (want.isfinite() & (((got.double() - want).abs() <= allowed) | overflows)))
     assert not wrong.any(), f"{int(wrong.sum())} elements are wrong, such as {got[wrong][0]} for {want[wrong][0]}"
     return got

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch_layered_mm as lmm
 from tests.quant.memory import peak_bytes
 from tests.quant.reference import BITS, assert_close, decode, random_parts
 from torch_layered_mm.backends.cpu import reference
@@ -147,3 +148,9 @@ def test_only_a_slab_of_the_weight_is_ever_dense(case):
         "bfloat16": lambda: {"lhs": x.bfloat16(), "rhs": torch.ones(4096, 4096, dtype=torch.bfloat16)},
     }[case]()
     assert 2**20 < peak_bytes(lambda: run(**arguments)) < 2**23  # the weight is 2**26 bytes in float32
+
+
+def test_gelu_of_huge_values():
+    x = torch.tensor([torch.inf, 3e38]).repeat(32)[:, None]
+    with lmm.backend("reference"):
+        assert torch.equal(lmm.mm(x, torch.ones(1, 1), activation="gelu"), x)

@@ -16,6 +16,8 @@ from ..settings import Settings
 
 METHOD = "layered_mm"
 FORMAT_VERSION = 1
+# transformers lists a tensor that it doesn't expect, which is how a reader without this package learns of it.
+NOTICE = "this checkpoint is quantized: `import torch_layered_mm` before loading it"
 PRODUCER = None  # the table says how it is quantized, and not the config
 
 _SUFFIXES = {"codes": "weight", **{part: f"weight_{part}" for part in PART_NAMES[1:]}}

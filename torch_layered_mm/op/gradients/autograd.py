@@ -13,23 +13,19 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ... import backends, torch_private
 from ...call.call import TENSORS, Call
-from ...torch_private import (
-    AFTER_AUTOGRAD,
-    BelowAutograd,
-    DispatchKey,
-    DispatchKeySet,
-    any_requires_grad,
-    in_dual_level,
-)
+from ...torch_private import AFTER_AUTOGRAD, BelowAutograd, in_dual_level
 from ..library import MM, library
 from . import derivatives
 
 # What is left below autograd when no mode, subclass or transform takes part.
-_PLAIN = {DispatchKeySet(key).raw_repr() for key in (DispatchKey.CPU, DispatchKey.CUDA)}
+_PLAIN = {torch_private.key_set(key).raw_repr() for key in ("CPU", "CUDA")}
 
 
 def _autograd(keys: Any, *tensors: Any, **options: Any) -> Tensor:
-    if not (torch.is_grad_enabled() and any_requires_grad(*tensors)) and not in_dual_level():
+    if (
+        not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors))
+        and not in_dual_level()
+    ):
         return _below_autograd(keys, tensors, options)
     if not torch_private.in_transform():
         return _apply(functools.partial(_below_autograd, keys), options, *tensors)
@@ -53,7 +49,7 @@ def _below_autograd(keys: Any, tensors: tuple[Any, ...], options: dict[str, Any]
         return MM.redispatch(keys, *tensors, **options)
 
 
-class LayeredMm(torch_private.SingleLevelFunction):
+class LayeredMm(torch_private.SingleLevelFunction):  # type: ignore[name-defined]
     """Its name is the one that profiles and `grad_fn` show."""
 
     @staticmethod

@@ -146,6 +146,8 @@ class QuantizeConfig(NamedTuple):
     bottom: float
     mantissa: int | None  # of an 8-bit float; None for int8
     smallest_scale: float
+    largest_scale: float
+    largest_value: float  # of the dtype that is quantized
 
 
 KernelConfig = MatmulConfig | ReduceConfig | UnpackConfig | QuantizeConfig

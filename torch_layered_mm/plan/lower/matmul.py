@@ -57,7 +57,7 @@ def _tile(selection: Selection) -> TileConfig:
     dtypes = selection.dtypes
     return TileConfig(
         selection.algorithm.tile.kind, left.rows, right.rows, selection.depth, dtypes.product, dtypes.total,
-        precision="tf32" if selection.precision == "tf32" else "ieee",
+        precision="tf32" if selection.uses_tf32 else "ieee",
         promote_every=min(selection.depth, FP8_PROMOTION) if dtypes.lhs in FLOAT8S else None,
     )  # fmt: skip
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...integers import cdiv, ceil_power_of_two
 from ...quant.formats import Float
+from ...quant.scales import largest_scale
 from ...quant.scheme import Scheme
 from ..problem.describe import dense_layout
 from ..problem.problem import ALIGNMENT, Axis, Layout
@@ -38,6 +39,8 @@ def quantize_launch(x: Tensor, scheme: Scheme, scale_dtype: torch.dtype, symmetr
         bottom=-bottom,
         mantissa=round(-math.log2(torch.finfo(format.dtype).eps)) if isinstance(format, Float) else None,
         smallest_scale=2.0**-24 if scale_dtype == torch.float16 else torch.finfo(scale_dtype).tiny,
+        largest_scale=largest_scale(top, x.dtype, scale_dtype),
+        largest_value=torch.finfo(x.dtype).max,
     )  # fmt: skip
     grid = (checked_count(cdiv(rows, config.batch.block_m) * groups), 1, 1)
     return binder.launch("quantize", config, ("x", "codes", "scale"), Sizes(rows, k, group, 1), grid, 4)

@@ -20,6 +20,7 @@ class Dtypes(NamedTuple):
     rhs: torch.dtype
     product: torch.dtype
     total: torch.dtype
+    as_tf32: bool = False  # in place of float16, for its range
 
     @property
     def on_codes(self) -> bool:
@@ -44,14 +45,23 @@ def adjust_dtypes(problem: Problem, device: Device, tile: Tile, precision: str |
     if not total.is_floating_point:
         register = total
     elif floats:
-        register = torch.float16 if precision == "flex32" else floats[0]
+        register = torch.float16 if precision == "flex32" else max(floats, key=lambda dtype: dtype.itemsize)
     elif any(dtype.itemsize > 1 for dtype in dense):
         register = torch.float32  # wide integers beside a quantized operand
     else:
         register = torch.float16 if len(dense) == 2 else torch.bfloat16  # fp8 is exact in fp16, and converts faster
     if register in HALVES and not device.multiplies(register):
         register = torch.float32
+    if register == torch.float16 and any(map(_overflows_float16, sides)):
+        return Dtypes(torch.float32, torch.float32, total, total, as_tf32=device.capabilities.has_tf32)
     return Dtypes(register, register, total, total)
+
+
+def _overflows_float16(side: OperandLayout) -> bool:
+    """e4m3 scales fill their range, and the global scale that brings the values back down comes only with alpha."""
+    if side.format is None or side.scale is None or side.scale.dtype != torch.float8_e4m3fn:
+        return False
+    return max(map(abs, side.format.range())) * torch.finfo(side.scale.dtype).max > torch.finfo(torch.float16).max
 
 
 def stored_as(side: OperandLayout, register: torch.dtype) -> bool:

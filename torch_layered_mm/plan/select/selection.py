@@ -83,8 +83,12 @@ class Selection:
         return self.scaling if side.group % self.depth == 0 else "operand"
 
     @property
+    def uses_tf32(self) -> bool:
+        return self.precision == "tf32" or self.dtypes.as_tf32
+
+    @property
     def on_tensor_cores(self) -> bool:
-        is_true_float32 = self.dtypes.lhs == torch.float32 and self.precision != "tf32"
+        is_true_float32 = self.dtypes.lhs == torch.float32 and not self.uses_tf32
         return self.algorithm.tile.is_matrix and not is_true_float32
 
     @property

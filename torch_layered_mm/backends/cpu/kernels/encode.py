@@ -5,6 +5,7 @@ import math
 import torch
 
 from ....integers import cdiv
+from ....quant.scales import largest_scale
 from ..config import ENCODE_FIELDS, ENCODE_LANES, EncodeConfig
 from .builder import F32, I8, I16, I32, Builder, Value, vector
 from .numbers import from_float32, to_float32
@@ -42,8 +43,10 @@ def _generate_worker(b: Builder, name: str, config: EncodeConfig) -> None:
         scale = _scale(high, low, nans.equals(0), config)
         b.store(scales.address(row, start // group), scale)
         step = to_float32(scale, config.scale.dtype).splat(ENCODE_LANES)
+        overflows = step > torch.finfo(config.x.dtype).max / -config.bottom  # the lowest code would decode to -inf
+        bottom = b.select(overflows, b.like(step, -config.top), config.bottom)
         with b.loop(start, stop, ENCODE_LANES) as at:
-            codes.store(row, at, values=_codes(x.load(row, at, count=ENCODE_LANES) / step, config))
+            codes.store(row, at, values=_codes(x.load(row, at, count=ENCODE_LANES) / step, bottom, config))
     b.finish()
 
 
@@ -55,7 +58,9 @@ def _scale(high: Value, low: Value, has_no_nan: Value, config: EncodeConfig) -> 
     """The least of its dtype that clips nothing. A constant group is its own scale, and so comes back."""
     b, dtype, top = high.b, config.scale.dtype, config.top
     info, magnitude = torch.finfo(dtype), b.math("fabs", high)
-    wanted = b.select(high.equals(low) & (magnitude <= info.max), magnitude, _larger(high / top, low / config.bottom))
+    wanted, largest = _larger(high / top, low / config.bottom), largest_scale(top, config.x.dtype, dtype)
+    wanted = b.select((wanted > largest) & (wanted < math.inf), largest, wanted)
+    wanted = b.select(high.equals(low) & (magnitude <= info.max), magnitude, wanted)
     wanted = _larger(wanted, info.tiny * info.eps if dtype == torch.float16 else info.tiny)
     nearest = from_float32(b.select(has_no_nan, wanted, math.nan), dtype)
     if dtype == torch.float32:
@@ -63,9 +68,9 @@ def _scale(high: Value, low: Value, has_no_nan: Value, config: EncodeConfig) -> 
     return (nearest.view(I16) + (to_float32(nearest, dtype) < wanted).to(I16, signed=False)).view(nearest.element)
 
 
-def _codes(scaled: Value, config: EncodeConfig) -> Value:
+def _codes(scaled: Value, bottom: Value, config: EncodeConfig) -> Value:
     b, format = scaled.b, config.format
-    x = _larger(b.select(scaled < config.top, scaled, config.top), config.bottom)
+    x = _larger(b.select(scaled < config.top, scaled, config.top), bottom)
     if format.is_integer:
         return b.select(scaled.is_nan(), 0, b.math("rint", x)).to(I32).to(I8)
     # Adding a number whose last place is the format's rounds to nearest, with ties to even.
