@@ -79,6 +79,7 @@ def times() -> None:
         Case(256, 4096, 4096),
     ):
         add(f"{case}, beside a bare launch", host_budgets.host_time(case), 1.5)
+    add("a new M, beside a repeated call", host_budgets.new_m_time(Case(1, 1024, 1024, scheme="int4-g128")), 2)
     print()
     print_table(rows)
 

@@ -41,6 +41,32 @@ GROUPS = {
     "epilogue": _cases((4096,), bias=True, activation="gelu") + _cases((4096,), bias=True, activation="swiglu"),
     "fp8": _codes("e4m3-channel", "e4m3-channel") + _codes("e4m3-b128x128", "e4m3-g128"),
     "int8": _cases((1024, 4096), dtype=torch.int8) + _codes("int8-channel", "int8-channel"),
+    "int8 by int4": _cases((128, 1024), LLAMA_8B, scheme="int4-g128", lhs_scheme="int8-channel"),
     "squares": [Case(size, size, size) for size in (512, 1024, 2048, 4096, 8192)],
     "batched": [Case(1, 4096, 4096, batch=16), Case(4096, 1, 4096, batch=16), Case(4096, 4096, 1, batch=4)],
 }
+
+
+# The first part of the GPU report: these beside their peers, and then each mechanism's plan beside its rival.
+HEADLINES = {
+    "int4 decode": _cases((1, 16), ((4096, 4096), (28672, 4096)), scheme="int4-g128"),
+    "bf16 large": _cases((4096,), ((4096, 4096), (28672, 4096))),
+    "int4 prefill": _cases((64, 256, 1024), ((4096, 4096),), scheme="int4-g128"),
+}
+_INT4 = {"scheme": "int4-g128"}
+_FP8 = {"scheme": "e4m3-b128x128", "lhs_scheme": "e4m3-g128", "scale_dtype": torch.float32}
+DUELS = {
+    "one launch": (Case(1, 4096, 4096, **_INT4), "auto", "auto:x_warp_split=1"),
+    "one launch, a large weight": (Case(4, 28672, 4096, **_INT4), "auto", "auto:x_warp_split=1"),
+    "dependent launch": (Case(1, 4096, 4096, **_INT4), "auto:x_dependent_launch=true", "auto"),
+    "128 rows at M = 16": (Case(16, 8192, 8192, **_INT4), "auto:block=16x128x128,warps=2", "auto"),
+    "the weight in registers": (Case(256, 8192, 8192, **_INT4), "auto", "double_buffering:x_swap=false"),
+    "no dense copy": (Case(1024, 8192, 8192, **_INT4), "auto:x_unpack=false", "auto:x_unpack=true"),
+    "idle memory for stages": (Case(128, 4096, 4096), "auto", "auto:stages=3"),
+    "two fp8 blocks": (Case(4096, 4096, 4096, **_FP8), "auto", "auto:block=128x128x128,warps=8"),
+    "the TMA store": (Case(4096, 4096, 4096), "tma:x_tma_store=true", "auto"),
+    "int4 as int8": (Case(256, 8192, 8192, lhs_scheme="int8-channel", **_INT4), "auto", "auto:x_scaling=operand"),
+    "block-scaled instructions": (
+        Case(4096, 4096, 4096, scheme="mxfp4", lhs_scheme="mxfp4"), "auto:x_scaling=native", "auto:x_unpack=true",
+    ),
+}  # fmt: skip

@@ -12,8 +12,11 @@ from torch_layered_mm.backends.gpu import lowering, machine_code
 from torch_layered_mm.plan.lower.launch import Launch
 from torch_layered_mm.plan.planner import Plan
 from torch_layered_mm.plan.select.resources import step_bytes
-from torch_layered_mm.plan.select.unpacking import UNPACK_ROWS
+from torch_layered_mm.plan.select.unpacking import unpack_rows
+from torch_layered_mm.plan.target.compiler_faults import WGMMA_FROM_REGISTERS as WGMMA_FAULT
+from torch_layered_mm.plan.target.compiler_faults import overlaps_decoding
 from torch_layered_mm.plan.target.device import REGISTERS, Device
+from torch_layered_mm.quant.dtypes import FLOAT8S
 from torch_layered_mm.tuning.cases import Case
 
 # A regression snapshot, rounded to a tenth: main-loop instructions for each weight on the H100, with bf16 activations
@@ -23,6 +26,7 @@ INSTRUCTIONS = {
     "e4m3-channel": 3.0, "int2-g128": 3.2, "mxfp4": 3.9, "nvfp4": 3.9, "nf4-g64": 4.7,
 }  # fmt: skip
 INT4_INSTRUCTIONS = 3.5  # on every NVIDIA card, with either 16-bit float
+ONE_LAUNCH_ALLOWANCE = 0.2001  # a warp of that form has the same 32 rows, and more addresses
 RESIDENT_WARPS = 12
 BYTES_IN_FLIGHT = 32 * 1024
 SECTOR = 32
@@ -33,6 +37,7 @@ class Code(NamedTuple):
     resources: machine_code.Resources
     loop: Counter[str]
     wgmma_from_registers: bool
+    overlapping_waits: bool  # it waits for all but the last `wgmma`
 
     def has(self, pattern: str) -> bool:
         return any(re.match(pattern, opcode) for opcode in self.loop)
@@ -42,7 +47,8 @@ def inspect(launch: Launch, device: Device) -> Code:
     kernel = lowering.compile_launch(launch, device)
     loop = main_loop(kernel) if device.sm and launch.entry == "matmul" else Counter()
     from_registers = bool(device.sm and re.search(WGMMA_FROM_REGISTERS, kernel.asm["ptx"]))
-    return Code(machine_code.resources(kernel), loop, from_registers)
+    overlapping = from_registers and "gsb0, 0x1" in machine_code.cuobjdump(kernel, "--dump-sass")
+    return Code(machine_code.resources(kernel), loop, from_registers, overlapping)
 
 
 def matmul_of(plan: Plan, codes: Sequence[Code]) -> tuple[Launch, Code]:
@@ -54,12 +60,12 @@ def instructions_a_weight(plan: Plan, code: Code) -> float:
     return code.loop.total() * selection.threads / (selection.block[1] * selection.depth)
 
 
-def resident_blocks(plan: Plan, launch: Launch, code: Code) -> float:
+def fitting_blocks(plan: Plan, code: Code) -> int:
     """On one multiprocessor. Registers come in eights, and each block costs 1 KiB more of shared memory."""
     device, (registers, _, shared_bytes, _) = plan.selection.device, code.resources
     by_registers = REGISTERS // (-(-registers // 8) * 8 * plan.selection.threads)
     by_shared_memory = (device.shared_bytes + 1024) // (shared_bytes + 1024)
-    return min(by_registers, by_shared_memory, launch.grid[0] / device.multiprocessors)
+    return min(by_registers, by_shared_memory)
 
 
 def is_decode(case: Case) -> bool:
@@ -73,27 +79,68 @@ def broken(case: Case, plan: Plan, codes: Sequence[Code]) -> Iterator[str]:
             yield f"{launch.config.name} spills {code.resources.spill_bytes} bytes"
         if code.resources.shared_bytes > device.shared_bytes:
             yield f"{launch.config.name} needs {code.resources.shared_bytes} bytes of shared memory"
-        if code.wgmma_from_registers:
+        if code.wgmma_from_registers and WGMMA_FAULT.applies(device):
             yield f"{launch.config.name} feeds wgmma from registers"
-    if set(plan.buffers) - {"partials"} and case.m <= UNPACK_ROWS:
+    if set(plan.buffers) - {"partials"} and case.m <= unpack_rows(device):
         yield "it makes a dense copy at a small M"
+    if device.sm:
+        yield from _broken_in_the_grid(case, plan, *matmul_of(plan, codes))
+        yield from _broken_in_the_loop(case, plan, matmul_of(plan, codes)[1])
     if device.sm and is_decode(case):
         yield from _broken_in_decode(case, plan, *matmul_of(plan, codes))
     if min(case.m, case.n, case.k) >= 1024:
         yield from _broken_at_large_m(plan, *matmul_of(plan, codes))
 
 
+def _broken_in_the_grid(case: Case, plan: Plan, launch: Launch, code: Code) -> Iterator[str]:
+    selection, programs = plan.selection, launch.grid[0]
+    places = selection.device.multiprocessors * fitting_blocks(plan, code)
+    if (selection.split_k > 1 or selection.cube_count == "sm") and programs > places:
+        yield f"its {programs} blocks exceed the {places} that can be resident"
+    if programs <= selection.device.multiprocessors and selection.on_tensor_cores and 32 < case.m <= 256:
+        stage = sum(step_bytes(selection, operand) for operand in selection.operands)
+        idle = selection.device.shared_bytes - code.resources.shared_bytes
+        if selection.stages < min(8, launch.sizes.slice_steps) and idle > 2 * stage + 32 * 1024:
+            yield f"it leaves {idle} bytes of shared memory idle"
+
+
+def _broken_in_the_loop(case: Case, plan: Plan, code: Code) -> Iterator[str]:
+    selection, sm = plan.selection, plan.selection.device.sm
+    if (
+        overlaps_decoding(selection.device)
+        and case.scheme == "int4-g128"
+        and 64 <= case.m <= 1024
+        and not case.lhs_scheme
+    ):
+        if not code.overlapping_waits or code.has("STS"):
+            yield "its decoding doesn't overlap its wgmma"
+    if selection.dtypes.lhs in FLOAT8S:
+        if sm == 90 and fitting_blocks(plan, code) < 2:
+            yield "no second block multiplies while it promotes its sums"
+        if sm == 90 and case.scheme == "e4m3-b128x128" and not selection.flatten and code.loop["FMUL"] > 4:
+            yield "it multiplies each sum by both scales"
+        if sm == 89 and not code.has("FADD|FFMA"):
+            yield "its fp8 sums stay in the tensor cores"
+    if case.lhs_scheme == "int8-channel" and (selection.dtypes.lhs != torch.int8 or selection.copies):
+        yield "it doesn't multiply the codes as int8"
+
+
 def _broken_in_decode(case: Case, plan: Plan, launch: Launch, code: Code) -> Iterator[str]:
     selection = plan.selection
     weight = next(operand for operand in selection.operands if operand.name == "rhs")
-    blocks, weight_bytes = resident_blocks(plan, launch, code), step_bytes(selection, weight)
-    if len(plan.launches) > 2:
+    fitting, weight_bytes = fitting_blocks(plan, code), step_bytes(selection, weight)
+    blocks = min(fitting, launch.grid[0] / selection.device.multiprocessors)
+    is_one_launch = case.scheme and case.m <= 4
+    if len(plan.launches) > (1 if is_one_launch else 2):
         yield f"it takes {len(plan.launches)} launches"
     if selection.block[0] < case.m or weight_bytes // weight.rows % SECTOR:
         yield "it doesn't read each weight once, in whole sectors"
-    if blocks * selection.warps < RESIDENT_WARPS:
+    # The next finer split may double the grid, and one launch has only the weight's rows to fill the card with.
+    if 2 * blocks * selection.warps < min(RESIDENT_WARPS, max(fitting, 2) * selection.warps):
         yield f"only {blocks * selection.warps:.1f} warps are resident"
-    if (in_flight := blocks * weight_bytes * min(selection.stages - 1, launch.sizes.slice_steps)) < BYTES_IN_FLIGHT:
+    # In one launch the tokens take as much shared memory as an int4 weight, and 99 KiB can't hold both.
+    wanted = BYTES_IN_FLIGHT * (0.75 if is_one_launch and selection.device.shared_bytes < 128 * 1024 else 1)
+    if (in_flight := blocks * weight_bytes * min(selection.stages - 1, launch.sizes.slice_steps)) < wanted:
         yield f"only {in_flight:.0f} bytes are in flight"
     if code.has(r"I2F|STS|LDG\."):
         yield "its loop converts integers, stores to shared memory or waits for a load"
@@ -101,7 +148,7 @@ def _broken_in_decode(case: Case, plan: Plan, launch: Launch, code: Code) -> Ite
         count = round(instructions_a_weight(plan, code), 1)
         limit = INT4_INSTRUCTIONS if "int4" in case.scheme else float("inf")
         if selection.device.sm == 90 and case.dtype == torch.bfloat16:
-            limit = INSTRUCTIONS[case.scheme]
+            limit = INSTRUCTIONS[case.scheme] + (ONE_LAUNCH_ALLOWANCE if is_one_launch else 0)
         if count > limit:
             yield f"its loop has {count} instructions a weight, over {limit}"
 
@@ -109,7 +156,7 @@ def _broken_in_decode(case: Case, plan: Plan, launch: Launch, code: Code) -> Ite
 def _broken_at_large_m(plan: Plan, launch: Launch, code: Code) -> Iterator[str]:
     selection = plan.selection
     if selection.device.sm == 90:
-        is_persistent = launch.grid[0] <= selection.device.multiprocessors and selection.cube_count == "sm"
+        is_persistent = selection.cube_count == "sm" or selection.feeds_wgmma_from_registers  # which needs the memory
         if not (code.has(r"[HIQ]GMMA") and code.has("UTMALDG") and is_persistent and selection.swizzle > 1):
             yield "it is not wgmma fed by TMA in a persistent, swizzled grid"
     if selection.device.sm == 80 and not (

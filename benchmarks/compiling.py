@@ -27,7 +27,9 @@ def plan_of(case: Case, device: Device, strategy: str | None = None) -> Plan:
 def identity(launch: Launch, device: Device) -> tuple[Any, ...]:
     """Equal for launches that share a compiled kernel."""
     pointers = tuple(pointer and pointer._replace(descriptor=None) for pointer in launch.pointers)
-    return device.arch, launch._replace(pointers=pointers, sizes=None, strides=None, grid=None)
+    return device.arch, launch._replace(
+        pointers=pointers, sizes=None, strides=None, grid=None, any_rows=None, m_strides=()
+    )
 
 
 def for_each_kernel(work: Callable[[Launch, Device], Any], plans: Iterable[Plan]) -> dict[tuple[Any, ...], Any]:

@@ -1,5 +1,6 @@
 """The budgets on the host: the cost of a repeated call, and the compilations as M varies."""
 
+import itertools
 import time
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+import torch_layered_mm as lmm
 from benchmarks.compiling import identity, plan_of
 from benchmarks.standin import standing_in
 from torch_layered_mm.plan.target.device import Device
@@ -52,6 +54,16 @@ def host_time(case: Case) -> tuple[float, float]:
     with standing_in("h100", record=False), torch.inference_mode():
         ours(), theirs()
         return ratio(ours, theirs, 1000)
+
+
+def new_m_time(case: Case) -> tuple[float, float]:
+    """A call with an M that has not been seen, and a repeated one, after `warmup`."""
+    layer = lmm.Linear(case.k, case.n, False, dtype=case.dtype)
+    lmm.quantize_model(layer, case.scheme)
+    x, counts = torch.empty(8192, case.k, dtype=case.dtype), itertools.count(4097)
+    with standing_in("h100", record=False), torch.inference_mode():
+        lmm.warmup(layer, up_to=len(x))
+        return ratio(lambda: layer(x[: next(counts)]), lambda: layer(x[:4096]), 200)
 
 
 def compilations(n: int, k: int, scheme: str | None, device: Device) -> int:

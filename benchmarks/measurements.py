@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 
 import torch_layered_mm as lmm
 from benchmarks import decoder, peers
-from benchmarks.cases import GROUPS
+from benchmarks.cases import DUELS, GROUPS, HEADLINES
 from benchmarks.compiling import for_each_kernel, plan_of
 from torch_layered_mm.backends.gpu import devices, lowering
 from torch_layered_mm.call.call import Call
@@ -50,9 +50,9 @@ class Bench:
     def items(self) -> dict[str, Callable[[], Result]]:
         usable = {name: peer for name, peer in peers.installed().items() if peer.rehearses_on or not self.rehearsal}
 
-        def comparisons(slow: bool) -> dict[str, Callable[[], Result]]:
+        def comparisons(slow: bool, groups: dict[str, list[Case]] = GROUPS) -> dict[str, Callable[[], Result]]:
             chosen: dict[str, Callable[[], Result]] = {}
-            for group, case in ((group, case) for group, cases in GROUPS.items() for case in cases):
+            for group, case in ((group, case) for group, cases in groups.items() for case in cases):
                 names = [name for name, peer in usable.items() if peer.takes(case) and peer.is_slow == slow]
                 if names or not slow:
                     title = f"{group}: {self.sized(case)}" + " (peers that tune)" * slow
@@ -63,8 +63,10 @@ class Bench:
         tests = sorted((Path(__file__).parent.parent / "tests").rglob("test_*.py"))
         card_tests = [str(path) for path in tests if "mark.gpu" in path.read_text(encoding="utf-8")]
         return {
-            "compile": self.compile,
             "ceilings": self.ceilings,
+            **comparisons(slow=False, groups=HEADLINES),
+            **{f"duel: {name}": functools.partial(self.duel, *duel) for name, duel in DUELS.items()},
+            "compile": self.compile,
             "tests: kernels": functools.partial(self.tests, "tests/kernels"),
             **comparisons(slow=False),
             "tests: card": functools.partial(self.tests, "-m", "gpu", *card_tests),
@@ -152,6 +154,21 @@ class Bench:
         return self.seconds(
             lambda run: run(), [(peer.prepare(Call.of(*arguments, **exact.keywords)),) for arguments in copies]
         )
+
+    def duel(self, case: Case, *strategies: str) -> Result:
+        """Each strategy is checked and timed. One that this card can't have gives its reason."""
+        case = self.sized(case)
+        exact, copies = make_call(case, self.device, exact=True), timer.rotated(make_call(case, self.device).tensors)
+        times: Result = {}
+        for strategy in strategies:
+            call = exact._replace(strategy=strategy)
+            try:
+                if not is_right(call.run(), expected(exact), case.activation):
+                    raise AssertionError(f"{strategy} gives wrong results")
+                times[strategy] = self.seconds(functools.partial(torch.ops.layered.mm, **call.keywords), copies)
+            except lmm.LayeredError as refusal:
+                times[strategy] = str(refusal)
+        return {"duel": str(case), "times": times}
 
     def decode(self, tokens: int) -> Result:
         shape, rates = decoder.TINY if self.rehearsal else decoder.Shape(), {}

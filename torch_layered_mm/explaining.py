@@ -23,6 +23,12 @@ from .quant.dtypes import dtype_name
 from .tensor.unwrapping import unwrap
 
 DEFAULT_GPU = "h100"
+_SCALINGS = {
+    "operand": "values scaled",
+    "product": "each step's product scaled",
+    "total": "the sum scaled",
+    "native": "codes and scales passed to block-scaled instructions",
+}
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,9 @@ def _layers(plan: Plan) -> Iterator[tuple[str, str]]:
             "tile",
             (
                 f"{tile.kind}, {tile.rows} x {tile.cols} x {tile.depth}, {selection.operands[0].name} on the left, "
-                f"summed in {dtype_name(tile.product)}" + (", as TF32" if tile.precision == "tf32" else "")
+                f"summed in {dtype_name(tile.product)}"
+                + (f", K split among {tile.warp_split} warps" if tile.warp_split > 1 else "")
+                + (", as TF32" if tile.precision == "tf32" else "")
             ),
         )
 
@@ -134,10 +142,10 @@ def _stage(operand: OperandConfig) -> str:
     if operand.reader.zero:
         steps.append("zero point subtracted")
     if stage.scaling:
-        steps.append(
-            {"operand": "values", "product": "each step's product", "total": "the sum"}[stage.scaling] + " scaled"
-        )
-    return ", ".join([*steps, f"multiplied as {dtype_name(stage.register)}"])
+        steps.append(_SCALINGS[stage.scaling])
+    return ", ".join(
+        [*steps, "multiplied as stored" if stage.scaling == "native" else f"multiplied as {dtype_name(stage.register)}"]
+    )
 
 
 def _launches(plan: Plan, compile: bool) -> Iterator[tuple[str, str]]:

@@ -20,16 +20,18 @@ def no_cached_plans():
 @pytest.fixture
 def preparations(monkeypatch):
     calls, prepare = [], dispatch.gpu.prepare
-    monkeypatch.setattr(dispatch.gpu, "prepare", lambda call, *rest: calls.append(call) or prepare(call, *rest))
+    monkeypatch.setattr(
+        dispatch.gpu, "prepare", lambda call, *rest, **named: calls.append(call) or prepare(call, *rest, **named)
+    )
     return calls
 
 
 def test_a_repeated_call_plans_once_and_the_cache_is_bounded(preparations, monkeypatch):
     monkeypatch.setattr(cache, "MAX_CACHED_CALLS", 2)
     with lmm.backend("interpreter"):
-        for m in (2, 2, 3, 2, 4, 2):
+        for m in (2, 3, 8, 4, 16, 2):
             check_product(torch.device("cpu"), dense(m, 8), dense(4, 8))
-    assert [call.lhs.data.shape[0] for call in preparations] == [2, 3, 4, 2]
+    assert [call.lhs.data.shape[0] for call in preparations] == [2, 8, 16, 2]
 
 
 def test_the_key_holds_the_card_the_precision_and_the_alignment(request):

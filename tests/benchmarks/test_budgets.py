@@ -1,18 +1,20 @@
 """A few of the budgets, so that both Triton versions meet them in CI. `make budgets` checks them all."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from benchmarks import code_budgets, host_budgets
 from benchmarks.compiling import plan_of
-from torch_layered_mm.plan.target.device import named_device
+from torch_layered_mm.plan.target.device import GPUS, named_device
 from torch_layered_mm.tuning.cases import Case
 
 DECODE = Case(8, 4096, 4096, scheme="int4-g128")
 
 
 def broken(case, gpu, strategy=None):
-    plan = plan_of(case, named_device(gpu), strategy)
+    plan = plan_of(case, named_device(gpu) if isinstance(gpu, str) else gpu, strategy)
     codes = [code_budgets.inspect(launch, plan.selection.device) for launch in plan.launches]
     return list(code_budgets.broken(case, plan, codes))
 
@@ -33,8 +35,15 @@ def test_large_8_bit_products(dtype):
     assert broken(Case(4096, 4096, 4096, dtype), "h100") == []
 
 
+@pytest.mark.parametrize("gpu", ["h100", "a100", "rtx4090"])
+@pytest.mark.parametrize("m", [1, 16, 128])
+def test_one_launch_a_resident_split_and_overlapped_decoding(gpu, m):
+    assert broken(Case(m, 4096, 4096, scheme="int4-g128"), gpu) == []
+
+
 def test_the_budgets_can_break():
-    faults = " ".join(broken(DECODE, "h100", "simple:block=16x64x128,warps=4,x_swap=true,split_k=1"))
+    old = dataclasses.replace(GPUS["h100"], triton=(3, 8))
+    faults = " ".join(broken(DECODE, old, "simple:block=16x64x128,warps=4,x_swap=true,split_k=1"))
     assert all(fault in faults for fault in ("from registers", "warps are resident", "in flight", "waits for a load"))
     assert "not wgmma fed by TMA" in broken(Case(4096, 4096, 4096), "h100", "double_buffering")[0]
 

@@ -1,8 +1,11 @@
+import json
+
 import pytest
 import torch
 
+import torch_layered_mm as lmm
 from torch_layered_mm.call.call import Call
-from torch_layered_mm.cli import doctor, main
+from torch_layered_mm.cli import bench, doctor, main
 
 
 def test_explain(capsys):
@@ -18,6 +21,9 @@ def test_explain(capsys):
         (["explain", "16x4096"], "expected MxNxK"),
         (["explain", "16x64x63", "--scheme", "int4-g32"], "whole bytes"),
         (["explain", "16x64x64", "--strategy", "tma", "--gpu", "a100"], "use double_buffering"),
+        (["bench", "1x2x3", "--model", "m"], "one or the other"),
+        (["bench", "--schemes", "int5"], "unknown scheme"),
+        (["bench", "--json", "missing/out.json"], "--json"),
         (["tune"], "either shapes or --model"),
         (["tune", "1x2x3", "--tokens", "4"], "--tokens"),
         (["demo", "--prompt", "Hello"], "without --model"),
@@ -50,3 +56,21 @@ def test_demo(capsys, arguments):
     text = capsys.readouterr().out
     assert text.count(", ok") == (7 if arguments else 12)
     assert "vector kernel" in text and ("tokens a second" if arguments else "PyTorch takes") in text
+
+
+def test_bench_checks_and_then_times(capsys, tmp_path, monkeypatch):
+    arguments = ["bench", "2x64x128", "--schemes", "int4-g32", "--json", str(path := tmp_path / "out.json")]
+    assert main(arguments) == 0
+    rows = json.loads(path.read_text())["results"]
+    assert [(row["weight"], row["bytes"]) for row in rows] == [("PyTorch", 16384), ("dense", 16384), ("int4-g32", 4608)]
+    assert all(row["seconds"] > 0 for row in rows) and "int4-g32" in capsys.readouterr().out
+
+    monkeypatch.setattr(bench, "mm", lambda *operands, **options: -lmm.mm(*operands, **options))
+    assert main(arguments) == 1
+    assert "seconds" not in json.loads(path.read_text())["results"][-1]
+
+
+@pytest.mark.full
+def test_bench_on_a_language_model(capsys):
+    assert main(["bench", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--schemes", "int8-channel"]) == 0
+    assert "tokens/s" in (text := capsys.readouterr().out) and float(text.rpartition("KL")[2]) < 0.05

@@ -1,9 +1,14 @@
 """Faults that matmul kernels are known for, each with the small input that shows it."""
 
+import contextlib
+import os
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import Operand, check_product, dense, integers, quantized, require_descriptors
@@ -22,6 +27,18 @@ FAR = 2**30
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def alone_on_the_card(device):
+    """On a GPU the untouched gigabytes are really taken, so such tests take turns and hand them back."""
+    with (
+        FileLock(Path(tempfile.gettempdir(), f"layered-mm-{os.getuid()}.lock"))
+        if device.type == "cuda"
+        else contextlib.nullcontext()
+    ):
+        yield
+        torch.cuda.empty_cache()
 
 
 def far_apart(values, axis, device):
@@ -48,7 +65,7 @@ def launch_into(out, call):
 @pytest.mark.parametrize(
     ("name", "axis"), [("lhs", 0), ("lhs", 1), ("rhs", 1), ("rhs", 2), ("residual", 1), ("out", 1)]
 )
-def test_offsets_past_2_to_the_31(device, name, axis, strategy):
+def test_offsets_past_2_to_the_31(device, alone_on_the_card, name, axis, strategy):
     k = 3 if (name, axis) == ("rhs", 1) else 32
     tensors = {"lhs": (3, 3, k), "rhs": (3, k, 3), "residual": (3, 3, 3), "out": (3, 3, 3)}
     tensors = {part: integers(*shape, dtype=torch.float16) for part, shape in tensors.items()}

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 
@@ -68,7 +69,9 @@ def test_auto_gives_a_large_product_to_pipelined_tensor_cores(gpu, scheme):
     "case", [Case(1, 4096, 4096), Case(4096, 1, 4096), Case(1, 4096, 4096, scheme="int4-g128")], ids=str
 )
 def test_auto_keeps_every_multiprocessor_busy_on_a_vector(gpu, case):
-    assert plan(case, gpu=gpu).launches[0].grid[0] >= GPUS[gpu].multiprocessors
+    chosen = plan(case, gpu=gpu)
+    share = 0.75 if chosen.selection.warp_split > 1 else 1  # one launch has only the weight's rows to deal out
+    assert chosen.launches[0].grid[0] >= share * GPUS[gpu].multiprocessors
 
 
 @pytest.mark.parametrize("k", [1, 2, 4])
@@ -116,9 +119,11 @@ def test_batch_invariance_makes_one_kernel_for_every_m(scheme):
 
 def test_the_wgmma_fault_is_avoided_when_inferred_and_warned_of_when_forced():
     case = Case(8, 4096, 4096, scheme="int4-g128")
-    assert not plan(case, "auto:warps=4").warnings
-    assert "11781" in plan(case, "auto:block=8x64x128,warps=4,x_swap=true").warnings[0]
-    assert not plan(case, "auto:block=8x64x128,warps=4,x_swap=true", "a100").warnings
+    old, new = (dataclasses.replace(GPUS["h100"], triton=version) for version in ((3, 8), (3, 9)))
+    forced = "auto:block=8x64x128,warps=4,x_swap=true"
+    assert not plan(case, "auto:warps=4", old).warnings
+    assert "11781" in plan(case, forced, old).warnings[0]
+    assert not plan(case, forced, "a100").warnings and not plan(case, forced, new).warnings
 
 
 DENSE = Case(256, 256, 256)
@@ -207,3 +212,16 @@ with lmm.backend("interpreter"), pytest.raises(lmm.UnavailableError, match="need
     lmm.mm(x, x.T)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("scheme", ["e4m3-g128", "int8-channel", "mxfp4"])
+def test_the_batches_of_quantized_activations_merge_into_m(scheme):
+    weight = lmm.quantize(torch.ones(256, 512), "e4m3-b128x128").T
+    batched, flat = (lmm.quantize(torch.ones(*rows, 512), scheme, check=False) for rows in ((4, 2), (8,)))
+    assert str(lmm.explain(batched, weight, gpu="h100")) == str(lmm.explain(flat, weight, gpu="h100"))
+
+
+@pytest.mark.parametrize("scaling", ["operand", "product"])
+def test_a_forced_scaling_keeps_the_tensor_cores(scaling):
+    selection = plan(Case(3, 4096, 4096, scheme="uint4-g32"), f"auto:split_k=1,x_scaling={scaling}").selection
+    assert selection.on_tensor_cores and selection.scaling_of(selection.problem.rhs) == scaling

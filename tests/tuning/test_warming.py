@@ -4,6 +4,7 @@ import torch
 import torch_layered_mm as lmm
 from benchmarks.standin import standing_in
 from tests.plan.planning import problem_of
+from torch_layered_mm.backends import gpu
 from torch_layered_mm.backends.gpu import tuning_table
 from torch_layered_mm.call.call import Call
 from torch_layered_mm.tensor.unwrapping import unwrap
@@ -57,3 +58,11 @@ def test_on_the_cpu_no_count_of_tokens_compiles_afterwards():
     for m in (*range(1, 20), 1000):
         layer(torch.ones(1, m, 96, dtype=torch.bfloat16))
     assert compiler._compile.cache_info().misses == compiled
+
+
+def test_up_to_leaves_nothing_to_plan(model, monkeypatch):
+    with standing_in("h100"), torch.no_grad():
+        lmm.warmup(model, up_to=1300)
+        monkeypatch.setattr(gpu, "prepare", None)
+        for m in (2, 3, 300, 321, 513, 641, 769, 1281):
+            assert model(torch.empty(1, m, 1024, dtype=torch.bfloat16)).shape == (1, m, 1024)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..call.call import TENSORS, Call
 from ..call.checks import check
-from . import cache, cpu, gpu
+from . import cache, cpu, gpu, keys
 from .choice import CPU_BACKENDS, current_backend
 
 
@@ -32,20 +32,30 @@ def find_prepared(tensors: Sequence[Any], options: tuple[Any, ...], rhs_by_rows:
     """
     backend, given = current_backend(), [tensor for tensor in tensors if tensor is not None]
     on_cpu = backend in CPU_BACKENDS and tensors[0].is_cpu
-    kind = backend, rhs_by_rows, options, *map(type, tensors)
+    kind: Any = backend, rhs_by_rows, options, *map(type, tensors)
     try:
-        key = kind, cpu.quick_key(given) if on_cpu else gpu.key_of(given, backend)
+        kind = kind if on_cpu else (kind, gpu.facts_of(given, backend))
+        key = kind, keys.quick_key(given)
     except (RuntimeError, IndexError):  # a sparse tensor has no strides, and a number no K
         check(_as_call(options, rhs_by_rows, tensors))
         raise
     if prepared := cache.find(key):
         return prepared
     as_call = functools.partial(_as_call, options, rhs_by_rows)
-    if not on_cpu:
-        return cache.remember(key, gpu.prepare(as_call(tensors), backend))
-    layouts, by_rows = cpu.key_of(tensors, *options[:2])
+    layouts, by_rows = keys.key_of(tensors, *options[:2])
     key = key if by_rows == [0] else (kind, layouts)
-    return cache.find(key) or cache.remember(key, cpu.prepare(as_call(tensors), by_rows, as_call, backend == "auto"))
+    if on_cpu:
+        return cache.find(key) or cache.remember(
+            key, cpu.prepare(as_call(tensors), by_rows, as_call, backend == "auto")
+        )
+    if by_rows and (order := keys.order_of_factors(tensors)) is not None:
+        key = key if by_rows == [0] else (key, order)
+        if (prepared := cache.find(key)) is None:  # False once its plan has turned out to hold for one M only
+            prepared = cache.remember(key, gpu.prepare(as_call(tensors), backend, any_rows=True) or False)
+        if prepared:
+            return prepared
+    key = kind, keys.exact_key(tensors)
+    return cache.find(key) or cache.remember(key, gpu.prepare(as_call(tensors), backend, any_rows=False))
 
 
 def _as_call(options: tuple[Any, ...], rhs_by_rows: bool, tensors: Sequence[Any]) -> Call:

@@ -27,7 +27,7 @@ def quantize_rows(
         key: Hashable = backend, x.dtype, recipe
         prepared = cache.find(key) or cache.remember(key, cpu.prepare_encoder(x.dtype, *recipe))
     else:
-        key = gpu.key_of([rows], backend), recipe
+        key = gpu.encoder_key(rows, backend), recipe
         prepared = cache.find(key) or cache.remember(key, gpu.prepare_encoder(rows, *recipe, backend))
     codes = x.new_empty(x.shape, dtype=torch.uint8)
     *leading, k = x.shape

@@ -77,8 +77,11 @@ _OPTIONS = {
     "cube_count": _one_of("from_problem", "flattened", "sm", "spread"),
     "partition": _count(1024),
     "x_swap": _FLAG,
-    "x_scaling": _one_of("product", "operand"),
+    "x_scaling": _one_of("product", "operand", "native"),
     "x_unpack": _FLAG,
+    "x_warp_split": _power_of_two(8),
+    "x_dependent_launch": _FLAG,
+    "x_tma_store": _FLAG,
 }
 
 
@@ -102,7 +105,8 @@ class Strategy:
         load_specialization: some warps only load.
         order, swizzle: in which order blocks are taken, and the width of a swizzled strip.
         cube_count, partition: how blocks are dealt to programs, and how many at a time.
-        x_swap, x_scaling, x_unpack: tuning knobs, which hold for one release only. See docs/strategies.md.
+        x_swap, x_scaling, x_unpack, x_warp_split, x_dependent_launch, x_tma_store: tuning knobs, which hold for one
+            release only. See docs/strategies.md.
     """
 
     algorithm: str = "auto"
@@ -126,6 +130,9 @@ class Strategy:
     x_swap: bool | None = None
     x_scaling: str | None = None
     x_unpack: bool | None = None
+    x_warp_split: int | None = None
+    x_dependent_launch: bool | None = None
+    x_tma_store: bool | None = None
 
     def __post_init__(self) -> None:
         if self.algorithm not in ALGORITHM_NAMES:

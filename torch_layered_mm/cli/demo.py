@@ -1,8 +1,5 @@
 import argparse
 import copy
-import itertools
-import statistics
-import time
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +14,9 @@ from ..explaining import explain
 from ..models import quantize_model
 from ..nn import Linear
 from ..op import mm
-from ..tensor import QuantizedTensor, quantize
+from ..tensor import quantize
 from .common import kernel_host, load_model
+from .language import generate, plain_copy, tokenized, with_head
 
 SUMMARY = "Run a transformer block, or a real model, on the operator, compare with float64, and time it."
 
@@ -63,7 +61,7 @@ def _block(device: torch.device) -> list[bool]:
     for scheme in (None, SCHEME):
         block = copy.deepcopy(original)
         report = quantize_model(block, scheme, progress=False)
-        want = _plain(block).double()(x.double())
+        want = plain_copy(block).double()(x.double())
         print(f"\n{scheme or 'dense'}: {_memory(report)}")
         for mode, model in (("eager", block), ("compiled", torch.compile(block, fullgraph=True))):
             matches.append(_compare(mode, model(x), want, 1e-5))
@@ -71,48 +69,26 @@ def _block(device: torch.device) -> list[bool]:
 
 
 def _model(name: str, prompt: str, device: torch.device) -> list[bool]:
-    original = _plain(load_model(name, torch.float32)).to(device)
-    import transformers  # loading has shown that it is there
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if tokenizer.chat_template:
-        prompt = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
-        )  # type: ignore[assignment]
-    inputs = tokenizer(prompt, return_tensors="pt").to(device)
-    speed = _generate(original, inputs, tokenizer)[1]
+    original = plain_copy(load_model(name, torch.float32)).to(device)
+    tokenizer, inputs = tokenized(name, prompt, device)
+    speed = generate(original, inputs, tokenizer)[1]
     print(f"The original model in float32 on {device}: {speed:.1f} tokens a second")
-    head = next((name for name, module in original.named_modules() if module is original.get_output_embeddings()), None)
     matches = []
     for scheme in (None, "int8-channel", MODEL_SCHEME):
         model = copy.deepcopy(original)
-        report = quantize_model(model, scheme, overrides={head: scheme} if head else None)  # a tied one too
+        report = quantize_model(model, scheme, overrides=with_head(model, scheme))
         layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
         on_operator = sum(isinstance(layer, Linear) for layer in layers)
         print(f"\n{scheme or 'dense'}: {on_operator} of {len(layers)} linear layers on the operator, {_memory(report)}")
         if device.type == "cpu":
             print(f"  one token runs on {_runs_on(torch.ones(1, layers[0].in_features), layers[0].weight.T)}")
         reference = "the original model" if scheme is None else "the model with dequantized weights"
-        want = (original if scheme is None else _plain(model))(**inputs).logits
+        want = (original if scheme is None else plain_copy(model))(**inputs).logits
         matches.append(_compare(f"logits against {reference}", model(**inputs).logits, want, 1e-4))
-        text, ours = _generate(model, inputs, tokenizer)
+        text, ours = generate(model, inputs, tokenizer)
         print(f"  {text!r}\n  {ours:.1f} tokens a second, {ours / speed:.2f}x the original's")
     title, layer = next((title, module) for title, module in original.named_modules() if isinstance(module, nn.Linear))
     return matches + _kernels(title, layer.weight)
-
-
-def _generate(model: Any, inputs: Any, tokenizer: Any) -> tuple[str, float]:
-    """The text, and tokens a second from the median token, which leaves out the prompt and any compiling."""
-    times = []
-
-    def note_time(ids: Tensor, scores: Tensor) -> Tensor:
-        times.append(time.perf_counter())
-        return scores
-
-    options = {"min_new_tokens": 4, "max_new_tokens": 32, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
-    tokens = model.generate(**inputs, logits_processor=[note_time], **options)
-    text = tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    return text, 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
 
 
 def _runs_on(lhs: Tensor, rhs: Tensor) -> str:
@@ -158,17 +134,6 @@ def _kernels(title: str, weight: Tensor) -> list[bool]:
             matches.append(_compare(f"{name}, M = {m}", got, x.double() @ values.double().T, 2**-7))
     print(f"\nThe plan for {SCHEME} at M = 1:\n{explain(x[:1], packed.T, gpu=None if x.is_cuda else 'h100')}")
     return matches
-
-
-def _plain(model: Any) -> Any:
-    """A copy on PyTorch's own linear layers, with dense weights of the same values."""
-    model = copy.deepcopy(model)
-    for module in model.modules():
-        if isinstance(module, Linear):
-            module.__class__ = nn.Linear  # type: ignore[assignment]
-        if isinstance(weight := getattr(module, "weight", None), QuantizedTensor):  # a tied embedding's too
-            module.weight = nn.Parameter(weight.dequantize())
-    return model
 
 
 def _memory(report: Any) -> str:

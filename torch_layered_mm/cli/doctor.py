@@ -11,9 +11,10 @@ from ..backends import backend, current_backend
 from ..backends.cpu import planner
 from ..backends.gpu import tuning_table
 from ..call.algorithms import ALGORITHMS
-from ..errors import LayeredError, UnavailableError
+from ..errors import UnavailableError
 from ..plan.target.compiler_faults import FAULTS
 from ..plan.target.device import Device
+from ..quant.scheme import PRESETS
 from ..tuning.cases import Case, expected, is_right, make_call
 from ..version import __version__
 from .common import kernel_host
@@ -32,7 +33,16 @@ CHECKS = [
     (Case(130, 136, 256, scheme="int4-g128", bias=True, activation="swiglu"), None),
     (Case(130, 136, 256, scheme="int4-g128"), "auto:x_unpack=true"),
     (Case(130, 256, 256, scheme="e4m3-b128x128", lhs_scheme="e4m3-g128"), None),
+    (Case(130, 136, 256, scheme="int4-g128", lhs_scheme="int8-channel"), None),
+    *((Case(m, 256, 512, scheme="int4-g128"), "auto:x_unpack=false,split_k=1") for m in (64, 128, 512)),
+    *((Case(3, 80, 1152, scheme=scheme), "auto:x_warp_split=4") for scheme in ("int4-g128", "uint4-g32", "nvfp4")),
 ]
+OPTIONAL_CHECKS = [  # of what only some cards have
+    (Case(9, 136, 1152, scheme="int4-g128"), "auto:x_dependent_launch=true,split_k=3"),
+    (Case(130, 136, 200, bias=True), "tma:x_tma_store=true"),
+    *((Case(130, 136, 384, scheme=name, lhs_scheme=name), "auto:x_scaling=native") for name in PRESETS),
+]
+CHECKS += OPTIONAL_CHECKS
 CPU_CHECKS = [  # each multiplicand and decoder, on few rows and on a panel
     Case(1, 80, 576, scheme="int4-g128"),
     Case(19, 80, 576, scheme="mxfp4", bias=True, activation="swiglu"),
@@ -115,5 +125,7 @@ def _verdict(case: Case, strategy: str | None, backend_name: str, device: torch.
         with backend(backend_name):
             return "ok" if is_right(call.run(), expected(call), case.activation) else "FAILED: wrong values"
     except Exception as error:  # a broken compiler or driver is what this command is for
-        is_refusal = isinstance(error, LayeredError) and strategy in ("tma", "specialized")
+        is_refusal = isinstance(error, UnavailableError) and (
+            strategy in ("tma", "specialized") or (case, strategy) in OPTIONAL_CHECKS
+        )
         return f"{'unavailable' if is_refusal else 'FAILED'}: {error}"

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 class Block(NamedTuple):
@@ -69,3 +70,10 @@ def _walk(index: tl.tensor, lines: tl.tensor, length: tl.tensor, SWIZZLE: tl.con
         height = tl.minimum(lines - first, SWIZZLE)
         within = index - first * length
         return first + within % height, within // height
+
+
+@triton.jit
+def wait_for_inputs() -> None:
+    """Under a dependent launch, the launch before may still be writing any argument, or reading the output's memory."""
+    gdc_wait()
+    gdc_launch_dependents()

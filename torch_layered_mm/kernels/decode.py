@@ -6,8 +6,10 @@ import triton.language as tl
 
 @triton.jit
 def decode(words: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
+    if DECODE.decoder == "top_bits":
+        return (_split(words, 8, DECODE.bits) << (8 - DECODE.bits)).to(tl.int8, bitcast=True)
     # The PTX takes four bytes at a time, and a tile of scales may have fewer.
-    if DECODE.ptx is not None and words.shape[0] * words.shape[1] * words.dtype.primitive_bitwidth >= 32:
+    elif DECODE.ptx is not None and words.shape[0] * words.shape[1] * words.dtype.primitive_bitwidth >= 32:
         return _decode_by_ptx(_split(words, words.dtype.primitive_bitwidth, 8).to(tl.uint8), DECODE)
     else:
         codes = _split(words, words.dtype.primitive_bitwidth, DECODE.bits).to(tl.int32)

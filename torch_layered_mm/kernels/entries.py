@@ -32,6 +32,12 @@ def matmul(
     BLOCK: tl.constexpr = CONFIG.block
     LHS: tl.constexpr = BLOCK.right.reader if BLOCK.swap else BLOCK.left.reader
     RHS: tl.constexpr = BLOCK.left.reader if BLOCK.swap else BLOCK.right.reader
+    if BATCH.dependent:
+        early = batch.block(0, sizes, BATCH)
+        if not BATCH.looped and RHS.kind == "pointers":
+            weight = readers.source(rhs, rhs_scale, rhs_zero, strides, early.batch, early.n, sizes.n, sizes.k, RHS)
+            readers.prefetch(weight, early.split * sizes.slice_steps * BLOCK.tile.depth, RHS)
+        batch.wait_for_inputs()
     lhs_data = readers.describe(lhs, strides, sizes.m, sizes, LHS)
     rhs_data = readers.describe(rhs, strides, sizes.n, sizes, RHS)
 
@@ -69,6 +75,8 @@ def reduce(
 ) -> None:
     """Finishes a product whose K was split."""
     block = batch.block(0, sizes, CONFIG.batch)
+    if CONFIG.batch.dependent:
+        batch.wait_for_inputs()
     total = split_k.total(partials, block, sizes, CONFIG.batch, CONFIG.offsets)
     epilogue.write(total, alpha, bias, residual, out, block, sizes, strides, CONFIG.epilogue, 1)
 

@@ -39,7 +39,9 @@ def write(
         if EPILOGUE.residual is not None:
             y += _term(residual, y, block, start, end, strides, EPILOGUE.residual)
 
-        if EPILOGUE.function is None:
+        if EPILOGUE.descriptor is not None:
+            out.store([start[0], start[1]], y.to(EPILOGUE.descriptor))
+        elif EPILOGUE.function is None:
             views.store(views.matrix(out, strides, block.batch, EPILOGUE.out), start, end, y, EPILOGUE.out)
         else:
             rows = start[0] + tl.arange(0, y.shape[0])[:, None]

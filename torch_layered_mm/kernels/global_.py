@@ -16,6 +16,8 @@ def accumulate(left: Source, right: Source, first: tl.tensor, last: tl.tensor, B
     total = tile.zeros(BLOCK.tile)
     if BLOCK.left.stage.scaling == "product" or BLOCK.right.stage.scaling == "product":
         total = total.to(BLOCK.tile.total)
+    elif BLOCK.tile.opaque_zeros:
+        total = tile.opaque(total, left.k)
 
     cursors = readers.begin(left, first * DEPTH, LEFT), readers.begin(right, first * DEPTH, RIGHT)
     if BLOCK.prefetch:
@@ -26,7 +28,10 @@ def accumulate(left: Source, right: Source, first: tl.tensor, last: tl.tensor, B
             held, cursors = _fetch(left, right, cursors, (step + 1) * DEPTH, BLOCK)
         else:
             fetched, cursors = _fetch(left, right, cursors, step * DEPTH, BLOCK)
-        total = stage.step(total, fetched[0], fetched[1], left.k - step * DEPTH, BLOCK)
+        if BLOCK.tile.scaled is not None:
+            total = tile.multiply_scaled(total, fetched[0], fetched[1], BLOCK.tile)
+        else:
+            total = stage.step(total, fetched[0], fetched[1], left.k - step * DEPTH, BLOCK)
 
     total = tile.finish(total, BLOCK.tile)
     return stage.scaled(total, _total_scale(left, BLOCK.left), _total_scale(right, BLOCK.right), "total", BLOCK)

@@ -104,11 +104,21 @@ def fetch(source: Source, cursor: tl.tensor, k: tl.tensor, STAGE: tl.constexpr, 
 
     scale = tl.full((), 0, tl.int32)
     zero = scale
-    if STAGE.scaling == "operand" or STAGE.scaling == "product":
+    if STAGE.scaling is not None and STAGE.scaling != "total":
         scale = load_beside(source, source.scale, k, READER, READER.scale)
     if READER.zero is not None:
         zero = load_beside(source, source.zero, k, READER, READER.zero)
     return Fetched(data, scale, zero)
+
+
+@triton.jit
+def prefetch(source: Source, k: tl.tensor, READER: tl.constexpr) -> None:
+    """Asks the L2 cache for the first line of each row. Unlike a load, that can't go stale."""
+    if READER.kind == "pointers" and not READER.transposed:
+        start, end = (source.first_row, k), (source.rows, source.k)
+        pointers, mask = views.locate(source.data, start, end, READER.rows, READER.data.col.covers, READER.data)
+        lines = tl.where(mask, pointers, source.data.base)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit

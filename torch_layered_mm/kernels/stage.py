@@ -21,6 +21,8 @@ def step(total: tl.tensor, left: Fetched, right: Fetched, remaining: tl.tensor, 
         # The step lies inside one group, so scaling its product is both cheaper and exact.
         product = tile.multiply(tile.zeros(BLOCK.tile), left_values, right_values, BLOCK.tile)
         return total + scaled(product, left.scale, right.scale, "product", BLOCK)
+    elif BLOCK.tile.promote_steps:
+        return total + tile.multiply(tile.zeros(BLOCK.tile), left_values, right_values, BLOCK.tile)
     else:
         return tile.multiply(total, left_values, right_values, BLOCK.tile)
 
@@ -33,10 +35,38 @@ def scaled(
     TOTAL: tl.constexpr = BLOCK.tile.total
     product = product.to(TOTAL)
     if BLOCK.left.stage.scaling == WHEN:
-        product *= views.spread(_scale_values(left_scale, BLOCK.left.stage, TOTAL), BLOCK.tile.rows, 1)
+        left = _factors(left_scale, product, BLOCK.left, BLOCK.tile, False)
     if BLOCK.right.stage.scaling == WHEN:
-        product *= tl.trans(views.spread(_scale_values(right_scale, BLOCK.right.stage, TOTAL), BLOCK.tile.cols, 1))
+        right = _factors(right_scale, product, BLOCK.right, BLOCK.tile, True)
+    if BLOCK.left.stage.scaling == WHEN and BLOCK.right.stage.scaling == WHEN:
+        # One scale for the whole tile joins the other's few, which saves a multiplication for each sum.
+        if BLOCK.tile.merges_scales and (left_scale.numel == 1 or right_scale.numel == 1):
+            product *= left * right
+        else:
+            product = product * left * right
+    elif BLOCK.left.stage.scaling == WHEN:
+        product *= left
+    elif BLOCK.right.stage.scaling == WHEN:
+        product *= right
     return product
+
+
+@triton.jit
+def _factors(
+    scale: tl.tensor, product: tl.tensor, OPERAND: tl.constexpr, TILE: tl.constexpr, RIGHT: tl.constexpr
+) -> tl.tensor:
+    """An operand's scales, shaped to broadcast to a product."""
+    values = _scale_values(scale, OPERAND.stage, TILE.total)
+    if OPERAND.stage.unit != 1:
+        values *= OPERAND.stage.unit
+    ROWS: tl.constexpr = 1 if scale.shape[0] == 1 else OPERAND.reader.rows
+    if len(product.shape) == 3:
+        factors = tl.expand_dims(tl.trans(views.spread(values, ROWS, TILE.warp_split)), 1 if RIGHT else 2)
+    elif RIGHT:
+        factors = tl.trans(views.spread(values, ROWS, 1))
+    else:
+        factors = views.spread(values, ROWS, 1)
+    return factors
 
 
 @triton.jit

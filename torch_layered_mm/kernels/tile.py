@@ -6,16 +6,49 @@ import triton.language as tl
 
 @triton.jit
 def zeros(TILE: tl.constexpr) -> tl.tensor:
-    # A vector's products stay spread along K until the loop ends, so threads exchange sums only once.
-    return tl.zeros((TILE.rows, TILE.depth if TILE.kind == "vecmat" else TILE.cols), TILE.product)
+    # Products stay spread along K, over warps or a vector's threads, until the loop ends: sums are exchanged once.
+    if TILE.warp_split > 1:
+        return tl.zeros((TILE.warp_split, TILE.rows, TILE.cols), TILE.product)
+    else:
+        return tl.zeros((TILE.rows, TILE.depth if TILE.kind == "vecmat" else TILE.cols), TILE.product)
+
+
+@triton.jit
+def opaque(zeros: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """The same zeros, from the sign bit of K and an instruction that ptxas can't move or see through."""
+    sign = tl.full(zeros.shape, 0, tl.int32) + (k >> 31)
+    bits = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sign], tl.int32, is_pure=False, pack=1)
+    return bits.to(zeros.dtype, bitcast=True)
+
+
+@triton.jit
+def by_warps(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """(rows, K) as (warp, rows, K / warps)."""
+    WARPS: tl.constexpr = TILE.warp_split
+    return tl.permute(tl.reshape(values, values.shape[0], WARPS, values.shape[1] // WARPS), 1, 0, 2)
+
+
+@triton.jit
+def multiply_scaled(total: tl.tensor, left: tl.tuple, right: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
+    """Block-scaled instructions take the codes and their scales as they were fetched."""
+    FORMAT: tl.constexpr = TILE.scaled.format
+    left_scale, right_scale = (
+        left.scale.to(TILE.scaled.scale, bitcast=True),
+        right.scale.to(TILE.scaled.scale, bitcast=True),
+    )
+    return tl.dot_scaled(left.data, left_scale, FORMAT, tl.trans(right.data), right_scale, FORMAT, total)
 
 
 @triton.jit
 def multiply(total: tl.tensor, left: tl.tensor, right: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     if TILE.kind == "dot":  # one for each K step: on Blackwell two through one accumulator are wrong (triton#10821)
+        if TILE.warp_split > 1:
+            first, second = by_warps(left, TILE), tl.permute(by_warps(right, TILE), 0, 2, 1)
+        else:
+            first, second = left, tl.trans(right)
         return tl.dot(
-            left,
-            tl.trans(right),
+            first,
+            second,
             total,
             input_precision=TILE.precision,
             max_num_imprecise_acc=TILE.promote_every,
@@ -32,4 +65,6 @@ def multiply(total: tl.tensor, left: tl.tensor, right: tl.tensor, TILE: tl.const
 def finish(total: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     if TILE.kind == "vecmat":
         total = tl.sum(total, axis=1)[:, None]
+    elif TILE.warp_split > 1:
+        total = tl.sum(total, axis=0)
     return total

@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
     scale_dtype: torch.dtype
     symmetric_range: bool = False
     search: bool = False
+    merges_rows: bool = False  # the scales of all batches lie as those of one matrix would, so a product merges them
     global_by_rows: bool = False  # so that no row bears on another
 
     @property
@@ -43,6 +44,8 @@ def allocate(x: Tensor, recipe: Recipe) -> Parts:
     shape[scheme.packed_dim] //= scheme.num_quants(recipe.store)
 
     def empty(shape: list[int] | tuple[int, ...], dtype: torch.dtype, along_free: bool) -> Tensor:
+        if along_free and recipe.merges_rows and not scheme.mn:
+            return x.new_empty((shape[-1], *shape[:-1]), dtype=dtype).movedim(0, -1)
         if along_free:
             return x.new_empty((*shape[:-2], shape[-1], shape[-2]), dtype=dtype).mT
         return x.new_empty(shape, dtype=dtype)

@@ -159,18 +159,23 @@ def checked_recipe(
             f"{count}, which is what one {store} holds of {scheme}"
         )
     return Recipe(
-        scheme, store, torch.uint8 if scale_dtype in E8M0 else scale_dtype, symmetric_range, search, global_by_rows
+        scheme,
+        store,
+        torch.uint8 if scale_dtype in E8M0 else scale_dtype,
+        symmetric_range,
+        search,
+        global_by_rows=global_by_rows,
     )
 
 
 def _real(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
-    recipe = checked_recipe(x, scheme, **options)
+    recipe = checked_recipe(x, scheme, **options)._replace(merges_rows=not check)
     encoded = (None if check or recipe.search else _by_kernel(x, recipe)) or encode(x, recipe)
     return list((_checked_finite("x", x, encoded) if check else encoded).tensors().values())
 
 
 def _fake(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
-    return list(allocate(x, checked_recipe(x, scheme, **options)).tensors().values())
+    return list(allocate(x, checked_recipe(x, scheme, **options)._replace(merges_rows=not check)).tensors().values())
 
 
 def _by_kernel(x: Tensor, recipe: Recipe) -> Parts | None:
@@ -178,7 +183,7 @@ def _by_kernel(x: Tensor, recipe: Recipe) -> Parts | None:
     if recipe.store != torch.uint8:
         return None
     result = backends.quantize_rows(x, recipe.scheme, recipe.scale_dtype, recipe.symmetric_range)
-    return result and Parts(*result, None, None, None, recipe.scheme, -1).in_fast_layout()
+    return result and Parts(*result, None, None, None, recipe.scheme, -1)
 
 
 def _checked_finite(name: str, x: Tensor, encoded: Parts) -> Parts:

@@ -28,7 +28,7 @@ DECODE = problem_of(make_call(Case(12, 4096, 4096, scheme="int4-g128"), "meta"))
 def path(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERED_MM_TUNING_DIR", str(tmp_path))
     monkeypatch.setattr(tuning_table, "_tables", {})
-    return tmp_path / "cuda-90-with-132-multiprocessors-triton3.6.json"
+    return tmp_path / "h100-cuda-90-with-132-multiprocessors-triton3.6.json"
 
 
 def block_of(problem, device=H100, strategy=None):
@@ -45,6 +45,23 @@ def test_format_1_steers_auto_on_its_own_card_and_compiler_only(path, dress):
     assert block_of(DECODE, dataclasses.replace(H100, triton=(3, 8))) == block_of(DECODE, GPUS["b200"]) == (16, 64, 128)
 
 
+def test_each_card_has_its_file_and_the_name_of_0_1_0_is_still_read(path):
+    path.with_name(path.name.removeprefix("h100-")).write_bytes(SAMPLE)
+    assert block_of(DECODE) == block_of(DECODE, GPUS["h200"]) == (16, 32, 128)
+    key = tuning_table.key(DECODE, None, False)
+    tuning_table.store(GPUS["h200"], {key: lmm.Strategy(block=(16, 16, 128))})
+    tuning_table._tables.clear()
+    assert (block_of(DECODE), block_of(DECODE, GPUS["h200"])) == ((16, 32, 128), (16, 16, 128))
+    assert tuning_table.look_up(GPUS["h200"], "1x4096x4096x4096 bfloat16 bfloat16").algorithm == "tma"
+
+
+def test_a_bad_entry_costs_only_itself(path):
+    path.write_bytes(SAMPLE.replace(b"tma:", b"tma:x_later=1,"))
+    with pytest.warns(UserWarning, match="ignoring 1 entries.*x_later") as caught:
+        assert block_of(DECODE) == block_of(DECODE) == (16, 32, 128)
+    assert len(caught) == 1
+
+
 def test_a_tuned_choice_is_validated_again(path):
     path.write_bytes(SAMPLE)
     x = torch.empty(4096, 4097, dtype=torch.bfloat16)[:, 1:]
@@ -55,8 +72,8 @@ def test_a_tuned_choice_is_validated_again(path):
 @pytest.mark.parametrize(
     "text",
     [b"", SAMPLE[:100], b"\xff\xfe", b"[]", b"[" * 100000, SAMPLE.replace(b'"format": 1', b'"format": 2'),
-     SAMPLE.replace(b"cuda 90", b"cuda 80"), SAMPLE.replace(b"tma:", b"fast:"), SAMPLE + b" " * 2**24],
-    ids=["empty", "truncated", "binary", "list", "deep", "later", "other card", "bad entry", "huge"],
+     SAMPLE.replace(b"cuda 90", b"cuda 80"), SAMPLE + b" " * 2**24],
+    ids=["empty", "truncated", "binary", "list", "deep", "later", "other card", "huge"],
 )  # fmt: skip
 def test_a_damaged_table_is_a_miss_and_one_warning(path, text):
     path.write_bytes(text)

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from benchmarks.compiling import main_loop
 from tests.plan.planning import meta, plan, problem_of
 from torch_layered_mm.backends.gpu.lowering import compile_launch
 from torch_layered_mm.call.call import Call
@@ -68,7 +69,7 @@ def test_the_order_reaches_the_batch_layer(options, by_columns, swizzle):
         ({}, (512, 1, 1)),
         ({"split_k": 4}, (2048, 1, 1)),
         ({"partition": 3}, (171, 1, 1)),
-        ({"cube_count": "sm"}, (132, 1, 1)),
+        ({"cube_count": "sm", "block": "16x16x64"}, (4 * 132, 1, 1)),  # four blocks fit a multiprocessor
         ({"cube_count": "spread"}, (8, 8, 8)),
         ({"cube_count": "from_problem", "split_k": 2}, (16, 32, 2)),
     ],
@@ -118,6 +119,11 @@ def test_the_matrix_instruction_on_an_a100(dtype, algorithm, precision, instruct
 def test_hopper_s_fp8_sums_are_promoted_at_bounded_intervals():
     kernel = compiled(Case(64, 64, 4096, torch.float8_e4m3fn), block="64x16x256", warps=4)
     assert "maxNumImpreciseAcc = 128" in kernel.asm["ttgir"]
+
+
+def test_ada_s_fp8_sums_leave_the_tensor_cores_after_each_step():
+    loop = main_loop(compiled(Case(64, 64, 4096, torch.float8_e4m3fn), gpu="rtx4090", block="64x64x128", warps=4))
+    assert loop["FADD"] == 64 * 64 // 128
 
 
 @pytest.mark.parametrize("gpu", ["a100", "h100"])

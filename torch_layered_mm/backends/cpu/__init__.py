@@ -1,6 +1,5 @@
 """Products on the CPU: generated vector kernels, or PyTorch's operations where no kernel applies.
 
-    keys.py        which calls share a plan
     planner.py     chooses between the two, and configures the kernel
     binding.py     a plan as a function of tensors
     encoding.py    the same for the kernel that quantizes activations
@@ -15,6 +14,5 @@ It may import `call` and `plan.problem`.
 from .binding import prepare
 from .encoding import prepare_encoder
 from .explaining import explain
-from .keys import key_of, quick_key
 
-__all__ = ["explain", "key_of", "prepare", "prepare_encoder", "quick_key"]
+__all__ = ["explain", "prepare", "prepare_encoder"]

@@ -1,6 +1,8 @@
 """Makes a call's plan a function of its tensors, and says which calls may share it."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,35 +11,60 @@ from torch import Tensor
 from ...call.call import Call
 from ...call.checks import check
 from ...plan.lower.quantize import quantize_launch
+from ...plan.problem.describe import describe
+from ...plan.problem.rows import class_of
 from ...quant.scheme import Scheme
 from . import devices
-from .planning import allows_tf32, plan_call
+from .planning import allows_tf32, choose_plan, plan_call
 
 
-def key_of(tensors: Sequence[Tensor], backend: str) -> Hashable:
-    """Everything that a plan, or its legality, depends on."""
-    key: list[Any] = [devices.context(tensors[0].device, backend)]
+def facts_of(tensors: Sequence[Tensor], backend: str) -> Hashable:
+    """All that a plan, or its legality, depends on besides the tensors' layouts."""
+    lhs = tensors[0]
+    facts: list[Any] = [devices.context(lhs.device, backend), (m := math.prod(lhs.shape[:-1])) and class_of(m)]
     for tensor in tensors:
-        key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
-    if tensors[0].dtype is torch.float32 or (tensors[1:] and tensors[1].dtype is torch.float32):
-        key.append(allows_tf32())
-    return tuple(key)
+        facts += tensor.device, tensor.data_ptr() & 15
+    if lhs.dtype is torch.float32 or (tensors[1:] and tensors[1].dtype is torch.float32):
+        facts.append(allows_tf32())
+    return tuple(facts)
 
 
-def prepare(call: Call, backend: str) -> Callable[[Sequence[Any]], Tensor]:
+def prepare(call: Call, backend: str, any_rows: bool) -> Callable[[Sequence[Any]], Tensor] | None:
+    """With `any_rows`, for every M of this one's class; None if its plan can't be that general."""
     checked = check(call)
     launcher = devices.launcher_for(call.lhs.data.device, backend)
-    return launcher.bind(plan_call(call, checked, launcher.device), checked.out_shape)
+    if not any_rows:
+        return launcher.bind(plan_call(call, checked, launcher.device), checked.out_shape)
+    problem = describe(call, checked)
+    if problem.batch or problem.is_empty or checked.strategy.multi_row:
+        return None
+    plan = choose_plan(replace(problem, m=class_of(problem.m)), checked.strategy, launcher.device)
+    copies_lhs = any(copy.side == "lhs" for copy in plan.selection.copies)
+    follows_m = all(launch.any_rows or launch.entry == "unpack" for launch in plan.launches)
+    return launcher.bind(plan, checked.out_shape, any_rows=True) if follows_m and not copies_lhs else None
 
 
 def prepare_encoder(
     rows: Tensor, scheme: Scheme, scale_dtype: torch.dtype, symmetric_range: bool, backend: str
 ) -> Callable[..., bool]:
-    launcher = devices.launcher_for(rows.device, backend)
-    steps = launcher.steps([quantize_launch(rows, scheme, scale_dtype, symmetric_range)], ("x", "codes", "scale"))
+    """If `has_any_rows`, for all such matrices of this width."""
+    launcher, any_rows = devices.launcher_for(rows.device, backend), has_any_rows(rows)
+    if any_rows:
+        rows = rows.new_empty(2, rows.shape[1], device="meta")
+    launch = quantize_launch(rows, scheme, scale_dtype, symmetric_range)
+    steps = launcher.steps([launch], ("x", "codes", "scale"), any_rows=any_rows)
 
     def encode(*tensors: Tensor) -> bool:
-        launcher.run(steps, (None, *tensors))
+        launcher.run(steps, (None, *tensors), tensors[0].shape[0])
         return True
 
     return encode
+
+
+def has_any_rows(rows: Tensor) -> bool:
+    return rows.is_contiguous() and not rows.data_ptr() & 15
+
+
+def encoder_key(rows: Tensor, backend: str) -> Hashable:
+    layout = rows.shape[1] if has_any_rows(rows) else (rows.shape, rows.stride(), rows.data_ptr() & 15)
+    return devices.context(rows.device, backend), rows.dtype, layout

@@ -100,6 +100,8 @@ def compile_launch(
     )
     options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages}
     options["enable_fp_fusion"] = True  # its default changes in Triton 3.10, and with it the bits
+    if launch.config.batch.dependent:
+        options["launch_pdl"] = True
     if launch.max_registers:
         options["maxnreg"] = launch.max_registers
     return _compile(launch.entry, launch.config, arguments, tuple(options.items()), device, card)

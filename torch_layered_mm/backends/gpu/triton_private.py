@@ -55,18 +55,24 @@ def compile_kernel(
         return triton.compile(source, target=GPUTarget(*target), options=options)
 
 
-def launcher(kernel: Any, grid: tuple[int, int, int], tail: tuple[Any, ...]) -> Callable[[int, Any], None]:
-    """Loads a kernel on the current device, and returns a function of the stream and the arguments before `tail`."""
+def launcher(kernel: Any) -> Callable[[int, Any, Any], None]:
+    """Loads a kernel on the current device, and returns a function of the stream, the tensors and the extent."""
     with LOCK:
-        run = kernel.run
-    (x, y, z), function, metadata, knobs = grid, kernel.function, kernel.packed_metadata, triton.knobs.runtime
+        if (unfit := getattr(kernel, "unfit", None)) is not None:  # Triton would raise it again only at the launch
+            raise unfit
+        try:
+            run = kernel.run
+        except triton.OutOfResources as error:
+            kernel.unfit = error
+            raise
+    function, metadata, knobs = kernel.function, kernel.packed_metadata, triton.knobs.runtime
 
-    def launch(stream: int, arguments: Any) -> None:
-        hook = knobs.launch_enter_hook
+    def launch(stream: int, tensors: Any, extent: Any) -> None:
+        (grid, sizes, strides), hook = extent, knobs.launch_enter_hook
         if getattr(hook, "calls", hook):  # a profiler is listening
-            kernel[grid](*arguments, *tail, stream=stream)
+            kernel[grid](*tensors, sizes, strides, None, stream=stream)
         else:
-            run(x, y, z, stream, function, metadata, None, None, None, *arguments, *tail)
+            run(*grid, stream, function, metadata, None, None, None, *tensors, sizes, strides, None)
 
     return launch
 
@@ -106,6 +112,7 @@ def interpret(function: JITFunction, grid: tuple[int, int, int], arguments: tupl
             patches.set_attr(type(builder), "cast_impl", _cast(type(builder).cast_impl))
             patches.set_attr(type(builder), "create_fp_to_fp", lambda self, source, to, _: self.cast_impl(source, to))
             patches.set_attr(type(builder), "create_dot", _dot)
+            patches.set_attr(type(builder), "create_splat", _splat)
             values = [interpreter._implicit_cvt(value) for value in arguments]
             builder.set_grid_dim(*grid)
             for position in positions(grid):
@@ -155,4 +162,13 @@ def _dot(builder: Any, left: Any, right: Any, total: Any, *_: Any) -> Any:
     from triton.runtime.interpreter import TensorHandle
 
     left, right = (builder.cast_impl(operand, total.dtype).data for operand in (left, right))
-    return TensorHandle(np.einsum("ik,kj->ij", left, np.ascontiguousarray(right)) + total.data, total.dtype.scalar)
+    return TensorHandle(
+        np.einsum("...ik,...kj->...ij", left, np.ascontiguousarray(right)) + total.data, total.dtype.scalar
+    )
+
+
+def _splat(builder: Any, kind: Any, scalar: Any) -> Any:
+    """The interpreter's own makes integers of a comparison's result, which Triton 3.9 then refuses as a mask."""
+    from triton.runtime.interpreter import TensorHandle
+
+    return TensorHandle(np.full(kind.shape, scalar.data.reshape(-1)[0], scalar.data.dtype), kind.scalar)

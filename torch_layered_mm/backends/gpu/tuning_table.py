@@ -7,6 +7,7 @@ import tempfile
 import threading
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock
@@ -16,7 +17,7 @@ from ...errors import LayeredError
 from ...integers import ceil_power_of_two
 from ...plan.problem.lines import problem_line
 from ...plan.problem.problem import Problem
-from ...plan.select.heuristic import planning_m
+from ...plan.problem.rows import planning_m
 from ...plan.target.device import Device
 
 FORMAT_VERSION = 1
@@ -28,9 +29,9 @@ _unwritable: set[Path] = set()
 _lock = threading.Lock()
 
 
-def key(problem: Problem, precision: str | None, allow_tf32: bool) -> str:
+def key(problem: Problem, precision: str | None, allow_tf32: bool, m: int | None = None) -> str:
     """The class of a problem. It is part of the stored format."""
-    m = planning_m(problem, Strategy())
+    m = m or planning_m(problem, Strategy())
     parts = [f"{ceil_power_of_two(problem.batches)}x{ceil_power_of_two(m)}x{problem.n}x{problem.k}"]
     for name in ("lhs", "rhs"):
         side = problem.side(name)
@@ -47,7 +48,7 @@ def look_up(device: Device, problem_key: str) -> Strategy | None:
     folder = user_folder()
     with _lock:
         if (folder, device) not in _tables:
-            _tables[folder, device] = _read_or_warn(folder / file_name(device), device)
+            _tables[folder, device] = _parsed(_read_or_warn(_path(folder, device), device), folder, device)
         return _tables[folder, device].get(problem_key)
 
 
@@ -58,13 +59,14 @@ def store(device: Device, winners: dict[str, Strategy]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _lock, FileLock(path.with_suffix(".lock")):  # so that two writers keep each other's entries
-            entries = _read_or_warn(path, device, keep_damaged=True) | winners
-            table = _header(device) | {"entries": {name: str(entries[name]) for name in sorted(entries)}}
+            entries = _read_or_warn(_path(folder, device), device, keep_damaged=True)
+            entries |= {name: str(strategy) for name, strategy in winners.items()}
+            table = _header(device) | {"entries": dict(sorted(entries.items()))}
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 draft = Path(scratch) / path.name
                 draft.write_text(json.dumps(table, indent=1) + "\n", encoding="utf-8")
                 os.replace(draft, path)
-            _tables[folder, device] = entries
+            _tables[folder, device] = _parsed(entries, folder, device)
     except OSError as error:
         with _lock:
             _tables[folder, device] = _tables.get((folder, device), {}) | winners
@@ -81,9 +83,29 @@ def user_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torch_layered_mm"
 
 
-def file_name(device: Device) -> str:
+def file_name(device: Device, named: bool = True) -> str:
     card = _header(device)
-    return re.sub(r"[^\w.]+", "-", f"{card['card']}-triton{card['triton']}.json")
+    name = f"{card['card']}-triton{card['triton']}.json"
+    return re.sub(r"[^\w.]+", "-", f"{device.name}-{name}" if named else name)
+
+
+def _path(folder: Path, device: Device) -> Path:
+    """The card's own table, or else one from 0.1.0, whose name has only what the planner sees of a card."""
+    own = folder / file_name(device)
+    return own if os.path.exists(own) else folder / file_name(device, named=False)
+
+
+def _parsed(entries: dict[str, Any], folder: Path, device: Device) -> dict[str, Strategy]:
+    """An entry may hold a knob of another release, and then costs only itself."""
+    strategies, errors = {}, []
+    for name, text in entries.items():
+        try:
+            strategies[name] = Strategy.parse(str(text))
+        except LayeredError as error:
+            errors.append(f"{name!r} ({error})")
+    if errors:
+        warnings.warn(f"ignoring {len(errors)} entries of {_path(folder, device)}, such as {errors[0]}", stacklevel=2)
+    return strategies
 
 
 def _header(device: Device) -> dict[str, object]:
@@ -91,7 +113,7 @@ def _header(device: Device) -> dict[str, object]:
     return {"format": FORMAT_VERSION, "card": card, "triton": "{}.{}".format(*device.triton)}
 
 
-def _read_or_warn(path: Path, device: Device, keep_damaged: bool = False) -> dict[str, Strategy]:
+def _read_or_warn(path: Path, device: Device, keep_damaged: bool = False) -> dict[str, Any]:
     try:
         return _read(path, device)
     except (FileNotFoundError, NotADirectoryError):
@@ -103,7 +125,7 @@ def _read_or_warn(path: Path, device: Device, keep_damaged: bool = False) -> dic
         return {}
 
 
-def _read(path: Path, device: Device) -> dict[str, Strategy]:
+def _read(path: Path, device: Device) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES} bytes")
     table = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -112,4 +134,4 @@ def _read(path: Path, device: Device) -> dict[str, Strategy]:
     for name, expected in _header(device).items():
         if table.get(name) != expected:
             raise ValueError(f"its {name} is {table.get(name)!r}, not {expected!r}")
-    return {name: Strategy.parse(text) for name, text in table["entries"].items()}
+    return table["entries"]

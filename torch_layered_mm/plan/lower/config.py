@@ -57,13 +57,20 @@ class StageConfig(NamedTuple):
     add: str | None = None  # PTX for that arithmetic
     multiply: str | None = None
     scaling: str | None = None  # what the scale multiplies: the "operand", each step's "product" or the "total"
+    # It is "native" where the tile takes the scales.
     scale_decode: DecodeConfig | None = None
+    unit: float = 1.0  # what a decoded 1 stands for, which the scale takes on
     clear_tail: bool = False  # past the end of K, neither operand would decode to 0
 
 
 class OperandConfig(NamedTuple):
     reader: ReaderConfig
     stage: StageConfig
+
+
+class ScaledConfig(NamedTuple):
+    format: str
+    scale: torch.dtype
 
 
 class TileConfig(NamedTuple):
@@ -75,6 +82,11 @@ class TileConfig(NamedTuple):
     total: torch.dtype
     precision: str
     promote_every: int | None  # how far along K fp8 sums may stay in the tensor cores' short accumulator
+    promote_steps: bool  # each step starts from 0, and is added to the total in float32
+    warp_split: int  # into how many dots a step is cut along K, one for each warp
+    scaled: ScaledConfig | None  # for block-scaled instructions
+    opaque_zeros: bool  # the first sums hide from ptxas that they are 0, or it would wait after every `wgmma`
+    merges_scales: bool  # two scales may be multiplied first. E8M0's could leave float32's range
 
 
 class EpilogueConfig(NamedTuple):
@@ -87,6 +99,7 @@ class EpilogueConfig(NamedTuple):
     out: ViewConfig
     function: Any = None
     pieces: int = 1  # a wide block is finished in column pieces, to save registers and shared memory
+    descriptor: torch.dtype | None = None  # the dtype of the output's descriptor, if it has one
 
 
 class GlobalConfig(NamedTuple):
@@ -114,6 +127,7 @@ class BatchConfig(NamedTuple):
     flat_grid: bool = True
     flatten: bool = False  # fuse the loop over blocks with the K loop, so that loads run ahead across blocks
     specialize: bool = False
+    dependent: bool = False  # it may start while the launch before it still runs
 
 
 class MatmulConfig(NamedTuple):

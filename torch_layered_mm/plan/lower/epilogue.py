@@ -2,8 +2,9 @@
 
 from ...call.call import TERMS
 from ..problem.problem import Problem
+from ..select.selection import Selection
 from .config import EpilogueConfig
-from .launch import Binder
+from .launch import Binder, Descriptor
 
 
 def epilogue_config(problem: Problem, binder: Binder) -> EpilogueConfig:
@@ -22,3 +23,12 @@ def epilogue_config(problem: Problem, binder: Binder) -> EpilogueConfig:
     return EpilogueConfig(
         problem.epilogue_dtype, problem.activation, sums, alpha, bias, residual, views["out"], function
     )
+
+
+def with_tma_store(epilogue: EpilogueConfig, selection: Selection, binder: Binder) -> EpilogueConfig:
+    """Each piece of a block leaves in one asynchronous copy."""
+    m, n = selection.problem.shape("out")
+    box = selection.block[0], selection.block[1] // (epilogue.pieces * epilogue.sums_per_output)
+    descriptor = Descriptor((m, n), (n, 1), box, follows_m=True)
+    binder.pointers["out"] = binder.pointers["out"]._replace(descriptor=descriptor)
+    return epilogue._replace(descriptor=selection.problem.out.dtype)

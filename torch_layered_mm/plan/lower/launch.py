@@ -14,6 +14,7 @@ class Descriptor(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    follows_m: bool = False  # its first extent is M
 
 
 class Pointer(NamedTuple):
@@ -23,6 +24,13 @@ class Pointer(NamedTuple):
     dtype: torch.dtype
     alignment: int
     descriptor: Descriptor | None = None
+
+
+class AnyRows(NamedTuple):
+    """How a launch follows M, for a plan that serves a whole class of it."""
+
+    programs: int  # for each block of rows
+    most: int = 2**31 - 1  # programs in all
 
 
 class Launch(NamedTuple):
@@ -38,6 +46,8 @@ class Launch(NamedTuple):
     warps: int
     stages: int = 1
     max_registers: int | None = None
+    any_rows: AnyRows | None = None
+    m_strides: tuple[int, ...] = ()  # the slots of the strides that equal M
 
 
 class Buffer(NamedTuple):
@@ -61,6 +71,7 @@ class Binder:
         self.stride_divisors = [1] * len(self.strides)
         self.size_divisors = dict.fromkeys(Sizes._fields, 1)
         self.pointers: dict[str, Pointer] = {}
+        self.m_strides: list[int] = []
 
     def view(self, name: str, layout: Layout, shape: tuple[int, ...], sizes: str, packed: bool = False) -> ViewConfig:
         """Binds a tensor whose last two axes run along the two `sizes`, such as "mk"."""
@@ -77,6 +88,8 @@ class Binder:
             if block == 0 or index == axis:
                 configs.append(AxisConfig(block, UNIT))
             else:
+                if index == -1 and axis == -2 and sizes == "mk" and not packed and shape[index] > block:
+                    self.m_strides.append(len(self.strides))  # of scales that are contiguous along M
                 configs.append(AxisConfig(block, len(self.strides)))
                 self.strides.append(stride if shape[index] > block else 0)  # an unused stride may be any size
                 self.stride_divisors.append(size)
@@ -97,4 +110,5 @@ class Binder:
     ) -> Launch:
         pointers = tuple(self.pointers.get(name) for name in names)
         divisors = Sizes(**self.size_divisors), tuple(self.stride_divisors)
-        return Launch(entry, config, pointers, sizes, tuple(self.strides), *divisors, self.offsets, grid, warps)
+        launch = Launch(entry, config, pointers, sizes, tuple(self.strides), *divisors, self.offsets, grid, warps)
+        return launch._replace(m_strides=tuple(self.m_strides))

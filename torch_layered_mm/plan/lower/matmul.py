@@ -1,17 +1,18 @@
 """Turns a valid selection into launches: each layer's config, the arguments and the grid."""
 
-import math
+import torch
 
 from ...call.call import NAMES, TERMS
-from ...quant.dtypes import FLOAT8S, HALVES
+from ...integers import cdiv
+from ...quant.dtypes import E8M0, FLOAT8S
+from ..problem.problem import OperandLayout
 from ..select import hypercube
-from ..select.resources import blocks_per_sm, epilogue_pieces
+from ..select.resources import epilogue_pieces, max_registers
 from ..select.selection import Selection
-from ..target.device import REGISTERS
 from . import split_k
-from .config import BatchConfig, GlobalConfig, MatmulConfig, TileConfig
-from .epilogue import epilogue_config
-from .launch import Binder, Launch, offset_dtype
+from .config import BatchConfig, GlobalConfig, MatmulConfig, ScaledConfig, TileConfig
+from .epilogue import epilogue_config, with_tma_store
+from .launch import AnyRows, Binder, Launch, offset_dtype
 from .operands import operand_config
 from .stage import decodes_zero_code
 
@@ -32,6 +33,7 @@ def matmul_launches(selection: Selection) -> tuple[Launch, ...]:
         binder.pointers[copy.side] = binder.pointers[copy.side]._replace(name=copy.buffer)
     if selection.has_epilogue:
         epilogue = epilogue_config(problem, binder)._replace(pieces=epilogue_pieces(selection))
+        epilogue = with_tma_store(epilogue, selection, binder) if selection.tma_store else epilogue
     else:
         epilogue, binder.pointers["out"] = None, split_k.bind_partials(problem, binder)
 
@@ -48,8 +50,18 @@ def matmul_launches(selection: Selection) -> tuple[Launch, ...]:
     config = MatmulConfig(_name(selection), _batch(selection), block)
     sizes, names = split_k.sizes_of(selection), (*NAMES["lhs"].tensors, *NAMES["rhs"].tensors, *TERMS, "out")
     matmul = binder.launch("matmul", config, names, sizes, hypercube.grid(selection), selection.warps)
-    matmul = matmul._replace(stages=selection.stages, max_registers=_max_registers(selection, block))
-    return (matmul,) if selection.has_epilogue else (matmul, split_k.reduce_launch(problem, sizes, binder.offsets))
+    # Told no limit, ptxas sometimes spills a few bytes to reach a round number of registers.
+    has_limit = selection.device.capabilities.has_register_limit and not selection.algorithm.reader.is_specialized
+    matmul = matmul._replace(stages=selection.stages, max_registers=max_registers(selection) if has_limit else None)
+    if config.batch.flat_grid and config.batch.partition == 1:
+        rows = AnyRows(cdiv(problem.n, selection.block[1]) * selection.split_k)
+        is_persistent = selection.cube_count == "sm"
+        matmul = matmul._replace(
+            any_rows=rows._replace(most=hypercube.persistent_programs(selection)) if is_persistent else rows
+        )
+    if selection.has_epilogue:
+        return (matmul,)
+    return matmul, split_k.reduce_launch(problem, sizes, binder.offsets, selection.dependent_launch)
 
 
 def _tile(selection: Selection) -> TileConfig:
@@ -58,8 +70,18 @@ def _tile(selection: Selection) -> TileConfig:
     return TileConfig(
         selection.algorithm.tile.kind, left.rows, right.rows, selection.depth, dtypes.product, dtypes.total,
         precision="tf32" if selection.uses_tf32 else "ieee",
-        promote_every=min(selection.depth, FP8_PROMOTION) if dtypes.lhs in FLOAT8S else None,
+        promote_every=min(selection.span, FP8_PROMOTION) if dtypes.lhs in FLOAT8S else None,
+        promote_steps=dtypes.lhs in FLOAT8S and selection.device.capabilities.has_short_fp8_sums,
+        warp_split=selection.warp_split,
+        scaled=_scaled(left.side) if dtypes.is_scaled else None,
+        opaque_zeros=selection.feeds_wgmma_from_registers and not selection.risks_wgmma_fault,
+        merges_scales=not any(side.scale and side.scale.dtype in E8M0 for side in (left.side, right.side)),
     )  # fmt: skip
+
+
+def _scaled(side: OperandLayout) -> ScaledConfig:
+    assert side.scale is not None
+    return ScaledConfig(side.label, torch.uint8 if side.scale.dtype in E8M0 else side.scale.dtype)
 
 
 def _batch(selection: Selection) -> BatchConfig:
@@ -75,20 +97,8 @@ def _batch(selection: Selection) -> BatchConfig:
         flat_grid=selection.cube_count in ("flattened", "sm"),
         flatten=selection.flatten,
         specialize=selection.algorithm.reader.is_specialized,
+        dependent=selection.dependent_launch,
     )
-
-
-def _max_registers(selection: Selection, block: GlobalConfig) -> int | None:
-    """Told no limit, ptxas sometimes spills a few bytes to reach a round number of registers."""
-    if not selection.device.capabilities.has_register_limit or selection.algorithm.reader.is_specialized:
-        return None
-    # A block leaves its neighbours their share of registers, if it is lean enough to do without.
-    stages = (block.left.stage, block.right.stage)
-    totals = 2 if any(stage.scaling == "product" for stage in stages) else 1
-    is_small = totals * math.prod(selection.block[:2]) <= 64 * selection.threads and selection.depth <= 128
-    in_halves = all(stage.register in HALVES and (not stage.decode or stage.arithmetic in HALVES) for stage in stages)
-    neighbours = blocks_per_sm(selection) if is_small and in_halves else 1
-    return min(255, REGISTERS // (selection.threads * neighbours) // 8 * 8)
 
 
 def _name(selection: Selection) -> str:

@@ -40,7 +40,7 @@ def operand_config(selection: Selection, operand: Tiled, binder: Binder) -> Oper
     if reader.transposed:
         views["data"] = _unmasked(reader.data, whole_steps, whole_rows)
     reader = reader._replace(kind=kind, precompute=selection.precompute, **views)  # type: ignore[arg-type]
-    if selection.stages > 1 and selection.device.capabilities.has_async_loads:
+    if selection.stages > 1 and not selection.dtypes.is_scaled and selection.device.capabilities.has_async_loads:
         zero = _pipelined(selection, reader, reader.zero, binder.pointers.get(NAMES[name].zero))
         scale = _pipelined(selection, reader, reader.scale, binder.pointers.get(NAMES[name].scale))
         reader = reader._replace(zero=zero, scale=reader.scale if stage.scaling == "total" else scale)
@@ -62,7 +62,11 @@ def reader_config(
     data = side.loaded
     if data.dtype.itemsize == 1 and (stage.decode or side.format):
         data = data._replace(dtype=torch.uint8 if stage.decode else stage.register)
-    scale = side.scale._replace(dtype=torch.uint8) if side.scale and stage.scale_decode else side.scale
+    scale = (
+        side.scale._replace(dtype=torch.uint8)
+        if side.scale and (stage.scale_decode or stage.scaling == "native")
+        else side.scale
+    )
     order = _turned if transposed else tuple
     return ReaderConfig(
         "pointers", tile[0], tile[1],
@@ -102,7 +106,12 @@ def _described(reader: ReaderConfig, name: str, layout: Layout, shape: tuple[int
     # A single row has no stride of its own, and a descriptor wants one.
     pitch = layout.axes[order[-2]].stride or cdiv(extents[-1], ALIGNMENT) * ALIGNMENT
     binder.strides[reader.data.row.slot] = pitch
-    descriptor = Descriptor(extents, (layout.axes[0].stride, pitch, 1) if batched else (pitch, 1), box)
+    descriptor = Descriptor(
+        extents,
+        (layout.axes[0].stride, pitch, 1) if batched else (pitch, 1),
+        box,
+        follows_m=name == "lhs" and order == (-2, -1),
+    )
     binder.pointers[name] = binder.pointers[name]._replace(
         alignment=ALIGNMENT, descriptor=descriptor if reader.kind == "host_tma" else None
     )

@@ -13,7 +13,7 @@ from ..problem.describe import dense_layout
 from ..problem.problem import ALIGNMENT, Axis, Layout
 from ..select.hypercube import checked_count
 from .config import BatchConfig, QuantizeConfig, Sizes
-from .launch import Binder, Launch, offset_dtype
+from .launch import AnyRows, Binder, Launch, offset_dtype
 
 _TILE = 2048
 
@@ -43,4 +43,5 @@ def quantize_launch(x: Tensor, scheme: Scheme, scale_dtype: torch.dtype, symmetr
         largest_value=torch.finfo(x.dtype).max,
     )  # fmt: skip
     grid = (checked_count(cdiv(rows, config.batch.block_m) * groups), 1, 1)
-    return binder.launch("quantize", config, ("x", "codes", "scale"), Sizes(rows, k, group, 1), grid, 4)
+    launch = binder.launch("quantize", config, ("x", "codes", "scale"), Sizes(rows, k, group, 1), grid, 4)
+    return launch._replace(any_rows=AnyRows(groups))

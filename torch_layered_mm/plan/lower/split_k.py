@@ -11,7 +11,7 @@ from ..select import hypercube
 from ..select.selection import Selection
 from .config import BatchConfig, ReduceConfig, Sizes
 from .epilogue import epilogue_config
-from .launch import Binder, Buffer, Launch, Pointer
+from .launch import AnyRows, Binder, Buffer, Launch, Pointer
 
 
 def buffers(selection: Selection) -> dict[str, Buffer]:
@@ -32,11 +32,12 @@ def bind_partials(problem: Problem, binder: Binder) -> Pointer:
     return Pointer("partials", problem.sum_dtype, ALIGNMENT)
 
 
-def reduce_launch(problem: Problem, sizes: Sizes, offsets: torch.dtype) -> Launch:
+def reduce_launch(problem: Problem, sizes: Sizes, offsets: torch.dtype, dependent: bool) -> Launch:
     binder = Binder(problem.batch, offsets)
     binder.pointers["partials"] = bind_partials(problem, binder)
     cols = min(max(ceil_power_of_two(problem.n), 2), 256)
-    batch = BatchConfig(256 // cols, cols, len(problem.batch))
+    batch = BatchConfig(256 // cols, cols, len(problem.batch), dependent=dependent)
     config = ReduceConfig("layered_reduce_split_k", batch, epilogue_config(problem, binder), offsets)
     blocks = hypercube.checked_count(problem.batches * cdiv(problem.m, batch.block_m) * cdiv(problem.n, cols))
-    return binder.launch("reduce", config, ("partials", *TERMS, "out"), sizes, (blocks, 1, 1), 2)
+    launch = binder.launch("reduce", config, ("partials", *TERMS, "out"), sizes, (blocks, 1, 1), 2)
+    return launch._replace(any_rows=AnyRows(cdiv(problem.n, cols)))

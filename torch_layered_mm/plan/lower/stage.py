@@ -5,7 +5,7 @@ import torch
 from ...quant.dtypes import E8M0, HALVES, wide
 from ...quant.formats import FORMATS, Format
 from ..problem.problem import OperandLayout
-from ..select.dtypes import stored_as
+from ..select.dtypes import decodes_in_halves, has_ptx_decoder, stored_as
 from ..target.device import Device
 from . import ptx
 from .config import DecodeConfig, StageConfig
@@ -15,13 +15,19 @@ _BYTE_FORMATS = {format.dtype: format for format in FORMATS.values() if format.b
 
 
 def stage_config(side: OperandLayout, register: torch.dtype, scaling: str | None, device: Device) -> StageConfig:
+    if scaling == "native":
+        return StageConfig(register, scaling=scaling)
     format = side.format or (_BYTE_FORMATS.get(side.data.dtype) if register.is_floating_point else None)
     if format is None or stored_as(side, register) or side.virtual:
         return StageConfig(register, scaling=scaling, scale_decode=_scale_decode(side, wide(register), device))
 
-    # Where 16 bits round a value, a product with the scale would round it a second time.
-    has_ptx = ptx.decoder(format, register, device) and not (format.is_inexact and scaling == "operand")
-    is_narrow = bool(has_ptx) and _rounds_once(side, register, scaling)
+    if register == torch.int8:  # each code goes to the top of a byte, which multiplies it
+        decode = DecodeConfig("top_bits", format.bits, (), None, register)
+        scale_decode = _scale_decode(side, torch.float32, device)
+        return StageConfig(register, decode, scaling=scaling, scale_decode=scale_decode, unit=2.0 ** (format.bits - 8))
+
+    has_ptx = has_ptx_decoder(side, register, scaling, device) and ptx.decoder(format, register, device) is not None
+    is_narrow = has_ptx and decodes_in_halves(side, register, scaling, device)
     folds_zero = is_narrow and side.zero is not None and side.zero.dtype == torch.uint8
     return StageConfig(
         register,
@@ -38,15 +44,6 @@ def stage_config(side: OperandLayout, register: torch.dtype, scaling: str | None
 def decodes_zero_code(side: OperandLayout) -> bool:
     """Whether the zero bits that stand in past the end of K decode to 0."""
     return side.format is None or side.format.zero_bits_are_zero
-
-
-def _rounds_once(side: OperandLayout, register: torch.dtype, scaling: str | None) -> bool:
-    """Whether 16-bit arithmetic gives (code - zero) * scale with one rounding."""
-    zero = side.zero.dtype if side.zero else torch.uint8
-    if scaling == "operand" and side.scale:
-        exact_scales = (register, torch.float8_e4m3fn, *(E8M0 if register == torch.bfloat16 else ()))
-        return zero == torch.uint8 and side.scale.dtype in exact_scales
-    return zero == register or (not zero.is_floating_point and (zero.itemsize <= 2 or register == torch.bfloat16))
 
 
 def _decode(format: Format, dtype: torch.dtype, device: Device, biased: bool = False) -> DecodeConfig:

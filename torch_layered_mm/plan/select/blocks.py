@@ -9,9 +9,10 @@ from ...call.activations import is_exact
 from ...call.algorithms import Algorithm
 from ...call.strategy import Strategy
 from ...integers import cdiv, ceil_power_of_two
-from ...quant.dtypes import HALVES
+from ...quant.dtypes import FLOAT8S, HALVES
 from ..problem.lines import problem_line, smallest_tile
 from ..problem.problem import Problem
+from ..target.compiler_faults import overlaps_decoding
 from ..target.device import KIB, Device
 from .dtypes import MIN_BYTE_DEPTH, Dtypes, stored_as
 from .options import ManualOptions
@@ -23,12 +24,15 @@ from .split_k import general_split
 LOAD_COST = 32
 PARTIAL_COST = 768
 
+WARP_SPLIT_TOKENS, WARP_SPLIT_ROWS = 4, 32  # each block reads the tokens again, so they must be few
+
 
 class Guess(NamedTuple):
     block: tuple[int, int, int]
     warps: int
     stages: int
     reason: str
+    warp_split: int = 1
 
 
 def first_guess(
@@ -50,6 +54,11 @@ def first_guess(
         return _vecmat(m, problem)
     if not algorithm.tile.is_matrix:
         return _unit(m, problem, algorithm)
+    if dtypes.is_scaled:
+        return Guess((128, 128, 128), 8, 3, "block-scaled instructions take whole tiles of scales")
+    if (warps := forced.x_warp_split or _warp_split(m, problem, device, algorithm, dtypes, forced)) > 1:
+        block = (8, WARP_SPLIT_ROWS, warps * _group_depth(problem, dtypes, 128))
+        return Guess(block, warps, 4, "bound by memory: K is split among a block's warps, so one launch does it", warps)
     if min(m, problem.n) <= THIN and not algorithm.reader.is_specialized:
         return _thin(m, problem, device, dtypes)
     batches = 1 if forced.batch_invariant else problem.batches
@@ -103,6 +112,21 @@ def _unit(m: int, problem: Problem, algorithm: Algorithm) -> Guess:
     return Guess(block, 4, 2, "no tensor cores: a small block keeps every product in registers")
 
 
+def _warp_split(
+    m: int, problem: Problem, device: Device, algorithm: Algorithm, dtypes: Dtypes, forced: Strategy
+) -> int:
+    """Among how many warps to split K, where the weight's rows alone give about a block to each multiprocessor."""
+    is_decode = m <= WARP_SPLIT_TOKENS and problem.rhs.format is not None and problem.rhs.packed_axis == -1
+    is_free = not (
+        forced.warps or forced.x_swap is False or (forced.split_k or 1) > 1 or algorithm.reader.has_descriptors
+    )
+    blocks = problem.batches * cdiv(problem.n, WARP_SPLIT_ROWS) / device.multiprocessors
+    if not (is_decode and is_free and device.capabilities.has_batched_dot and dtypes.lhs.itemsize <= 2) or blocks < 0.7:
+        return 1
+    wide_blocks = 2 if problem.rhs.bits <= 4 and device.shared_bytes > 128 * KIB else 1  # that fit, with 8 warps each
+    return 1 if problem.k < 512 else 8 if blocks <= wide_blocks and problem.k >= 2048 else 4
+
+
 def _thin(m: int, problem: Problem, device: Device, dtypes: Dtypes) -> Guess:
     weight = problem.rhs if m <= problem.n else problem.lhs
     if dtypes.lhs.itemsize > 2:
@@ -138,6 +162,13 @@ def _general(
         and (is_light or not algorithm.reader.is_specialized)
     ):
         shapes.insert(0, (128, 256))
+    if device.capabilities.has_async_register_dot and dtypes.lhs in FLOAT8S and not algorithm.reader.is_specialized:
+        shapes = [(64, 128)]  # as in vLLM's and SGLang's tables: two such blocks share a multiprocessor
+    overlaps = (
+        overlaps_decoding(device) and dtypes.lhs in HALVES and stored_as(problem.lhs, dtypes.lhs) and not as_stored
+    )
+    if overlaps:  # 128 rows of the weight, as in Machete
+        shapes = [(64 if m <= 64 else 128, 128), *[(256, 128)] * (m > 512 and algorithm.reader.has_descriptors)]
     if algorithm.reader.is_specialized:
         shapes = [shape for shape in shapes if shape[0] == 128] or [(128, 64)]  # two consumers of 64 rows each
 
@@ -153,5 +184,12 @@ def _general(
         return cdiv(blocks * splits, device.multiprocessors) * work
 
     block = (*min(shapes, key=cost), depth)
-    stages = 3 if block[1] == 256 or not device.capabilities.has_async_dot else 4
-    return Guess(block, _warps_for(block, algorithm), stages, "bound by arithmetic: the block with the cheapest waves")
+    if device.capabilities.has_async_dot and dtypes.lhs in HALVES and block[0] == 64 and depth == 64 and m <= 512:
+        block = (*block[:2], _group_depth(problem, dtypes, 128))  # as in Inductor's and GemLite's tables
+    stages = 3 if 256 in block[:2] or not device.capabilities.has_async_dot else 4
+    return Guess(
+        block,
+        8 if overlaps else _warps_for(block, algorithm),
+        stages,
+        "bound by arithmetic: the block with the cheapest waves",
+    )

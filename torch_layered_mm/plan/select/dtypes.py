@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 
 from ...call.algorithms import Tile
-from ...quant.dtypes import FLOAT8S, FLOATS, HALVES
-from ..problem.problem import OperandLayout, Problem
+from ...quant.dtypes import E8M0, FLOAT8S, FLOATS, HALVES
+from ...quant.formats import Signed
+from ...quant.scheme import PRESETS
+from ..problem.problem import ALIGNMENT, OperandLayout, Problem
 from ..target.device import Device
 
 MIN_BYTE_DEPTH = 32  # the K of one 8-bit matrix instruction
@@ -21,11 +23,15 @@ class Dtypes(NamedTuple):
     product: torch.dtype
     total: torch.dtype
     as_tf32: bool = False  # in place of float16, for its range
+    is_scaled: bool = False  # the tile takes codes with their scales
 
     @property
     def on_codes(self) -> bool:
         """Whether 8-bit data goes to the tensor cores as it is stored."""
         return self.lhs.itemsize == 1
+
+
+SCALED = Dtypes(torch.uint8, torch.uint8, torch.float32, torch.float32, is_scaled=True)
 
 
 def adjust_dtypes(problem: Problem, device: Device, tile: Tile, precision: str | None, allow_codes: bool) -> Dtypes:
@@ -66,12 +72,51 @@ def _overflows_float16(side: OperandLayout) -> bool:
 
 def stored_as(side: OperandLayout, register: torch.dtype) -> bool:
     """Whether the operand's data is already in the register dtype, and needs no decoding or conversion."""
-    return not side.virtual and (_code_dtype(side) if side.format else side.data.dtype) == register
+    if side.format is None:
+        return not side.virtual and side.data.dtype == register
+    return register == SCALED.lhs or (side.format.bits == 8 and _code_dtype(side) == register)
+
+
+def is_microscaled(problem: Problem) -> bool:
+    """Whether both sides are mxfp4, mxfp8 or nvfp4, laid out as the block-scaled instructions read them."""
+
+    def preset(side: OperandLayout) -> str | None:
+        if side.format is None or side.scale is None or side.packed_axis != -1 or side.loaded.axes[-1].stride != 1:
+            return None
+        found = side.format.name, tuple(axis.covers for axis in side.scale.axes[-2:])
+        dtype = torch.uint8 if side.scale.dtype in E8M0 else side.scale.dtype
+        return next((name for name, recipe in PRESETS.items() if recipe == (*found, dtype)), None)
+
+    return preset(problem.lhs) is not None and preset(problem.lhs) == preset(problem.rhs)
 
 
 def _code_dtype(side: OperandLayout) -> torch.dtype | None:
     """The 8-bit dtype in which tensor cores could take this operand, with its scales applied afterwards."""
     if side.format is None:
         return side.data.dtype if side.data.dtype in (torch.int8, *FLOAT8S) else None
-    is_bytes = side.loaded.dtype == torch.uint8
-    return side.format.dtype if side.format.bits == 8 and is_bytes and side.group % MIN_BYTE_DEPTH == 0 else None
+    # A K step lies inside a group, and holds whole lines.
+    if side.loaded.dtype != torch.uint8 or side.group % max(MIN_BYTE_DEPTH, 8 * ALIGNMENT // side.format.bits):
+        return None
+    if side.format.bits == 8:
+        return side.format.dtype
+    return torch.int8 if isinstance(side.format, Signed) and side.packed_axis == -1 else None
+
+
+def decodes_in_halves(side: OperandLayout, register: torch.dtype, scaling: str | None, device: Device) -> bool:
+    """Whether inline PTX decodes it, subtracts its zero and scales it, all in pairs of 16-bit floats."""
+    return has_ptx_decoder(side, register, scaling, device) and _rounds_once(side, register, scaling)
+
+
+def has_ptx_decoder(side: OperandLayout, register: torch.dtype, scaling: str | None, device: Device) -> bool:
+    # Where 16 bits round a value, a product with the scale would round it a second time.
+    rounds_twice = side.format is not None and side.format.is_inexact and scaling == "operand"
+    return register in HALVES and device.capabilities.has_inline_ptx and not rounds_twice
+
+
+def _rounds_once(side: OperandLayout, register: torch.dtype, scaling: str | None) -> bool:
+    """Whether 16-bit arithmetic gives (code - zero) * scale with one rounding."""
+    zero = side.zero.dtype if side.zero else torch.uint8
+    if scaling == "operand" and side.scale:
+        exact_scales = (register, torch.float8_e4m3fn, *(E8M0 if register == torch.bfloat16 else ()))
+        return zero == torch.uint8 and side.scale.dtype in exact_scales
+    return zero == register or (not zero.is_floating_point and (zero.itemsize <= 2 or register == torch.bfloat16))

@@ -5,6 +5,7 @@ import math
 from ...errors import InvalidConfigError, InvalidInputError
 from ...integers import cdiv
 from .refusal import Refusal
+from .resources import resident_blocks
 from .selection import Selection
 
 Grid = tuple[int, int, int]
@@ -29,7 +30,7 @@ def grid(selection: Selection) -> Grid:
     if selection.cube_count == "flattened":
         return runs, 1, 1
     if selection.cube_count == "sm":
-        return min(runs, selection.device.multiprocessors), 1, 1
+        return min(runs, persistent_programs(selection)), 1, 1
     if selection.cube_count == "spread":
         depth = max(1, round(runs ** (1 / 3)))
         height = max(1, math.isqrt(runs // depth))
@@ -48,3 +49,8 @@ def grid(selection: Selection) -> Grid:
 def is_looped(selection: Selection) -> bool:
     """Whether a program may own other than exactly one block."""
     return selection.options.partition > 1 or selection.cube_count in ("sm", "spread")
+
+
+def persistent_programs(selection: Selection) -> int:
+    """As many as fit."""
+    return selection.device.multiprocessors * resident_blocks(selection)

@@ -44,6 +44,9 @@ class Selection:
     options: ManualOptions
     precompute: bool
     cube_count: str
+    warp_split: int = 1  # the warps share out each K step, and add their sums after the loop
+    dependent_launch: bool = False
+    tma_store: bool = False
     split_k: int = 1
     scaling: str = "product"
     order: str = "row"
@@ -53,6 +56,11 @@ class Selection:
     @property
     def depth(self) -> int:
         return self.block[2]
+
+    @property
+    def span(self) -> int:
+        """The K of one dot."""
+        return self.depth // self.warp_split
 
     @property
     def threads(self) -> int:
@@ -78,9 +86,11 @@ class Selection:
     def scaling_of(self, side: OperandLayout) -> str | None:
         if side.scale is None:
             return None
+        if self.dtypes.is_scaled:
+            return "native"
         if side.group == 0:
             return "total"
-        return self.scaling if side.group % self.depth == 0 else "operand"
+        return self.scaling if side.group % self.span == 0 else "operand"
 
     @property
     def uses_tf32(self) -> bool:
@@ -94,7 +104,12 @@ class Selection:
     @property
     def is_async(self) -> bool:
         """Whether Triton picks `wgmma` or `tcgen05`, which work on 64 rows with groups of four warps."""
-        fits = self.warps % 4 == 0 and self.operands[0].rows % 64 == 0 and self.operands[1].rows % 8 == 0
+        fits = (
+            self.warp_split == 1
+            and self.warps % 4 == 0
+            and self.operands[0].rows % 64 == 0
+            and self.operands[1].rows % 8 == 0
+        )
         return (
             self.device.capabilities.has_async_dot
             and self.on_tensor_cores
@@ -103,9 +118,13 @@ class Selection:
         )
 
     @property
-    def risks_wgmma_fault(self) -> bool:
+    def feeds_wgmma_from_registers(self) -> bool:
         in_registers = self.options.prefetches or not self.operands[0].as_stored
-        return compiler_faults.WGMMA_FROM_REGISTERS.applies(self.device) and self.is_async and in_registers
+        return self.device.capabilities.has_async_register_dot and self.is_async and in_registers
+
+    @property
+    def risks_wgmma_fault(self) -> bool:
+        return self.feeds_wgmma_from_registers and compiler_faults.WGMMA_FROM_REGISTERS.applies(self.device)
 
     @property
     def flatten(self) -> bool:
@@ -117,6 +136,7 @@ class Selection:
     def strategy(self, batch_invariant: bool | None) -> Strategy:
         """The complete strategy, which selects the same again."""
         sides = (self.problem.lhs, self.problem.rhs)
+        scalings = {self.scaling_of(side) for side in sides}
         return Strategy(
             self.algorithm.name,
             block=self.block,
@@ -130,7 +150,10 @@ class Selection:
             swizzle=self.swizzle if self.order.startswith("swizzle") else None,
             cube_count=self.cube_count,
             x_swap=self.swap,
-            x_scaling=self.scaling if any(side.group and side.group % self.depth == 0 for side in sides) else None,
+            x_scaling=next((name for name in ("native", "product", "operand") if name in scalings), None),
+            x_warp_split=self.warp_split if self.warp_split > 1 else None,
+            x_dependent_launch=self.dependent_launch or None,
+            x_tma_store=self.tma_store or None,
             x_unpack=bool(self.copies) if self.copies or any(side.format for side in sides) else None,
             **self.options.lasting(),
         )

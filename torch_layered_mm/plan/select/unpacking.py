@@ -14,10 +14,9 @@ from ...integers import cdiv
 from ...quant.dtypes import HALVES
 from ..problem.lines import line
 from ..problem.problem import ALIGNMENT, WHOLE, Layout, OperandLayout, Problem
+from ..target.compiler_faults import overlaps_decoding
+from ..target.device import Device
 
-# Writing and reading back a dense copy costs about as much as 300 rows of arithmetic on an H100. Past this many
-# rows that is cheaper than unpacking each weight again for every block of rows.
-UNPACK_ROWS = 512
 MAX_UNPACKED_BYTES = 2**30
 
 
@@ -42,12 +41,19 @@ def with_copies(problem: Problem, copies: Sequence[DenseCopy]) -> Problem:
     return replace(problem, **sides)
 
 
-def is_worth_unpacking(m: int, problem: Problem, algorithm: Algorithm, register: torch.dtype, forced: Strategy) -> bool:
+def unpack_rows(device: Device) -> int:
+    """The most rows without a copy. Decoding that overlaps the multiply pays for twice as many."""
+    return device.capabilities.unpack_rows * (2 if overlaps_decoding(device) else 1)
+
+
+def is_worth_unpacking(
+    m: int, problem: Problem, device: Device, algorithm: Algorithm, register: torch.dtype, forced: Strategy
+) -> bool:
     """`register` is the dtype in which the tile would take the operands as they are."""
     if algorithm.reader.is_specialized and register.itemsize > 1:
         return True
     # Options that shape the unpacking loop show that the caller wants that loop.
-    return min(m, problem.n) > UNPACK_ROWS and register in HALVES and not (forced.block or forced.x_scaling)
+    return min(m, problem.n) > unpack_rows(device) and register in HALVES and not (forced.block or forced.x_scaling)
 
 
 def _dense_copy(problem: Problem, name: str, dtype: torch.dtype) -> DenseCopy:

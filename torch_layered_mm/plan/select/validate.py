@@ -10,6 +10,7 @@ from ..problem.lines import line, problem_line, smallest_tile
 from ..problem.problem import ALIGNMENT, WHOLE
 from ..target import compiler_faults
 from .hypercube import grid
+from .knobs import check_knobs
 from .refusal import Refusal
 from .resources import shared_bytes
 from .selection import Selection, Tiled
@@ -23,6 +24,7 @@ MAX_DESCRIPTOR_BOX = 256
 
 
 def validate(selection: Selection, forced: Strategy) -> None:
+    check_knobs(selection, forced)
     check_stage(selection, forced)
     check_tile(selection, forced)
     check_global(selection, forced)
@@ -43,12 +45,11 @@ def smallest_depth(selection: Selection) -> int:
 def _instruction_depth(selection: Selection) -> int:
     if not selection.algorithm.tile.is_matrix:
         return 1
+    if selection.dtypes.is_scaled:
+        return 128
     unpacks = selection.converts and selection.on_tensor_cores
-    return (
-        32
-        if selection.dtypes.on_codes or (unpacks and compiler_faults.SHALLOW_UNPACKED_DOT.applies(selection.device))
-        else 16
-    )
+    is_deep = selection.dtypes.on_codes or (unpacks and compiler_faults.SHALLOW_UNPACKED_DOT.applies(selection.device))
+    return (32 if is_deep else 16) * selection.warp_split
 
 
 def check_tile(selection: Selection, forced: Strategy) -> None:
@@ -56,7 +57,7 @@ def check_tile(selection: Selection, forced: Strategy) -> None:
     if selection.threads > 1024:
         raise Refusal(UnavailableError, f"warps={selection.warps} exceeds 1024 threads on {device.name}; use warps=8")
     if algorithm.tile.is_matrix:
-        if not device.multiplies(selection.dtypes.lhs):
+        if not device.multiplies(selection.dtypes.lhs) and not selection.dtypes.is_scaled:
             raise Refusal(
                 UnavailableError,
                 f"{algorithm.name} needs matrix instructions for {selection.dtypes.lhs}, which "
@@ -100,7 +101,7 @@ def check_tile(selection: Selection, forced: Strategy) -> None:
         )
 
     limits = [
-        ("outputs", rows * cols, MAX_OUTPUTS_PER_THREAD),
+        ("outputs", rows * cols * selection.warp_split, MAX_OUTPUTS_PER_THREAD),
         ("values", (rows + cols) * depth, MAX_VALUES_PER_THREAD),
     ]
     if not selection.on_tensor_cores:
@@ -129,7 +130,11 @@ def check_stage(selection: Selection, forced: Strategy) -> None:
                 f"({size} x {quants} values a word); use {_block(tuple(block))}",
             )
     groups = [side.group for side in (problem.lhs, problem.rhs) if side.group]
-    if forced.x_scaling and not any(group % selection.depth == 0 for group in groups):
+    if forced.x_scaling and not groups:
+        raise Refusal(
+            InvalidConfigError, "x_scaling is for scales that change along K, and there are none; leave it out"
+        )
+    if forced.x_scaling == "product" and not any(group % max(selection.span, 1) == 0 for group in groups):
         raise Refusal(
             InvalidConfigError,
             f"x_scaling needs K steps of {selection.depth} that lie inside a scale group; leave it out",

@@ -59,7 +59,20 @@ FLOAT64_FROM_NARROW = Fault(
     lambda device: device.sm > 0,
 )
 
+SCALED_DOT = Fault(
+    "tl.dot_scaled",
+    "it faults, or is wrong for a scale byte of 0",
+    "triton-lang/triton#11733 and #11735",
+    lambda device: device.sm == 120 and device.triton == (3, 8),
+)
+
+
+def overlaps_decoding(device: Device) -> bool:
+    """Whether `wgmma` can take a weight that was decoded in registers, while the next one is being decoded."""
+    return device.capabilities.has_async_register_dot and not WGMMA_FROM_REGISTERS.applies(device)
+
+
 FAULTS = (
     WGMMA_FROM_REGISTERS, SPECIALIZED_WARPS, SPECIALIZED_SWIGLU,
-    SPECIALIZED_BATCHES, SPECIALIZED_TRANSPOSES, SHALLOW_UNPACKED_DOT, FLOAT64_FROM_NARROW,
+    SPECIALIZED_BATCHES, SPECIALIZED_TRANSPOSES, SHALLOW_UNPACKED_DOT, FLOAT64_FROM_NARROW, SCALED_DOT,
 )  # fmt: skip

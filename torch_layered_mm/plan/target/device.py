@@ -27,25 +27,38 @@ class Capabilities(NamedTuple):
     has_register_limit: bool = False  # the assembler takes one
     has_inline_ptx: bool = False
     has_e4m3_conversion: bool = False
+    has_short_fp8_sums: bool = False  # of about 13 bits, which Triton promotes only under `wgmma`
     has_descriptors: bool = False
     has_async_dot: bool = False  # the matrix instructions read shared memory: `wgmma` and `tcgen05`
+    has_async_register_dot: bool = False  # their left operand may come from registers
     specializes_warps: bool = False
     specializes_one_loop: bool = False  # its specializer wants the loops over blocks and over K fused
+    has_batched_dot: bool = False  # Triton deals a dot's batches to the warps
+    has_dependent_launch: bool = False
+    has_scaled_dot: bool = False  # block-scaled matrix instructions
+    prefers_scaled_dot: bool = False  # they have run in a simulator, and so are the default
+    unpack_rows: int = 512  # past these, a dense copy costs less than unpacking again for every block of rows
     stages: int | None = None  # that suit every block
 
 
 _WIDE, _NARROW = (torch.float32, torch.float64), (*HALVES, torch.int8)
 # Triton no longer uses the tensor cores of cards before Ampere.
 _TURING = Capabilities(_WIDE, 8, has_async_loads=True, has_register_dot=True, has_register_limit=True)
-_AMPERE = _TURING._replace(dot_dtypes=_WIDE + _NARROW, has_tf32=True, has_inline_ptx=True)
-_ADA = _AMPERE._replace(dot_dtypes=_WIDE + _NARROW + FLOAT8S, has_e4m3_conversion=True)
-_HOPPER = _ADA._replace(has_descriptors=True, has_async_dot=True, specializes_warps=True)
-_BLACKWELL = _HOPPER._replace(specializes_one_loop=True)
+_AMPERE = _TURING._replace(dot_dtypes=_WIDE + _NARROW, has_tf32=True, has_inline_ptx=True, has_batched_dot=True)
+_ADA = _AMPERE._replace(
+    dot_dtypes=_WIDE + _NARROW + FLOAT8S, has_e4m3_conversion=True, has_short_fp8_sums=True, unpack_rows=1536
+)
+_HOPPER = _ADA._replace(
+    has_short_fp8_sums=False, has_descriptors=True, has_async_dot=True, specializes_warps=True,
+    has_async_register_dot=True, has_dependent_launch=True, unpack_rows=512,
+)  # fmt: skip
+_BLACKWELL = _HOPPER._replace(specializes_one_loop=True, has_scaled_dot=True, has_async_register_dot=False)
+_GEFORCE_BLACKWELL = _BLACKWELL._replace(has_async_dot=False, prefers_scaled_dot=True, unpack_rows=1536)
 _AMD = Capabilities(_WIDE + _NARROW, stages=2)  # gfx942's fp8 has another bias
 
 # By the first compute capability that has them, by AMD's name, or for the rest of a backend.
 _NVIDIA = {
-    120: _BLACKWELL._replace(has_async_dot=False),
+    120: _GEFORCE_BLACKWELL,
     100: _BLACKWELL,
     90: _HOPPER,
     89: _ADA,
@@ -55,7 +68,7 @@ _NVIDIA = {
 _OTHERS: dict[int | str, Capabilities] = {
     "gfx942": _AMD._replace(has_tf32=True),
     "hip": _AMD,
-    "interpreter": Capabilities(_WIDE + _NARROW + FLOAT8S, has_tf32=True, has_descriptors=True),
+    "interpreter": Capabilities(_WIDE + _NARROW + FLOAT8S, has_tf32=True, has_descriptors=True, has_batched_dot=True),
 }
 
 

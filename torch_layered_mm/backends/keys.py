@@ -1,4 +1,4 @@
-"""Which CPU calls share a plan: those that differ only in how many rows they have."""
+"""Which calls share a plan: those that differ only in how many rows they have."""
 
 import functools
 import operator
@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...call.call import NAMES, SLOTS, TENSORS
-from ...quant.scheme import Scheme
+from ..call.call import NAMES, SLOTS, TENSORS
+from ..quant.scheme import Scheme
 
 _OF_RHS = frozenset(index for index, name in enumerate(TENSORS) if SLOTS[name].owner == "rhs")
 _LHS_FACTORS = [TENSORS.index(name) for name in NAMES["lhs"].tensors if name != "lhs"]
@@ -40,7 +40,21 @@ def key_of(tensors: Sequence[Any], lhs_scheme: str | None, rhs_scheme: str | Non
         is_general &= rhs_scheme is not None and _LHS_FACTORS[0] in by_rows and _scales_each_row(lhs_scheme)
     if is_general:
         return ("any rows", *key), by_rows
-    return tuple((_describe(tensor), tensor.stride()) for tensor in tensors if tensor is not None), []
+    return exact_key(tensors), []
+
+
+def exact_key(tensors: Sequence[Any]) -> Hashable:
+    return tuple((_describe(tensor), tensor.stride()) for tensor in tensors if tensor is not None)
+
+
+def order_of_factors(tensors: Sequence[Any]) -> tuple[str, ...] | None:
+    """How each of the lhs's scale and zero lies: as rows, or as columns of M. None for any other strides."""
+    orders = []
+    for factor in (tensors[index] for index in _LHS_FACTORS if index < len(tensors) and tensors[index] is not None):
+        if factor.dim() > 1 and not factor.is_contiguous() and not factor.movedim(-1, 0).is_contiguous():
+            return None
+        orders.append("rows" if factor.dim() < 2 or factor.is_contiguous() else "columns")
+    return tuple(orders)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,31 @@
+"""Triton makes a CUDA context current only as it launches, which is after it has encoded the host's descriptors."""
+
+import ctypes
+import threading
+
+from triton.backends.nvidia.driver import CudaDriver
+
+from ...errors import UnavailableError
+
+_thread = threading.local()
+
+
+def needs_context(driver: object) -> bool:
+    return isinstance(driver, CudaDriver)
+
+
+def ensure_context(index: int) -> None:
+    """A new thread, such as a server's or autograd's, has none until PyTorch calls CUDA on it."""
+    if hasattr(_thread, "has_context"):
+        return
+    cuda, context, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_int()
+    status = cuda.cuCtxGetCurrent(ctypes.byref(context))
+    if not status and not context:
+        status = (
+            cuda.cuDeviceGet(ctypes.byref(device), index)
+            or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+            or cuda.cuCtxSetCurrent(context)
+        )
+    if status:
+        raise UnavailableError(f"CUDA gave error {status} for the context of GPU {index} on this thread")
+    _thread.has_context = True
