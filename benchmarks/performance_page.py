@@ -114,6 +114,17 @@ def _group_table(rows: list[Row]) -> str:
     return _table(("M×N×K", "µs", "of copy bandwidth", "of bf16 peak", *names), map(cells, rows))
 
 
+def _duels(report: Report) -> list[list[str]]:
+    def cell(strategy: str, time: float | str) -> str:
+        return f"`{strategy}`: " + ("refused" if isinstance(time, str) else f"{time * 1e6:.1f} µs")
+
+    return [
+        [name.removeprefix("duel: "), item["duel"], *(cell(*entry) for entry in item["times"].items())]
+        for name, item in report["items"].items()
+        if "duel" in item
+    ]
+
+
 def _plot(report: Report, path: Path) -> bool:
     rows = [
         row for group in ("int4 decode", "int4 prefill") for row in rows_of(report, group) if CUBLAS[0] in row["speed"]
@@ -150,6 +161,8 @@ def write(report: Report, docs: Path) -> None:
     parts.append(verdicts(report))
     if _plot(report, docs / "int4-speed.png"):
         parts.append("![int4 beside bf16 cuBLAS, by M](int4-speed.png)")
+    if duels := _duels(report):
+        parts += ["### Each mechanism beside its rival", _table(("mechanism", "case", "with it", "without"), duels)]
     if steps := [item for item in items.values() if "tokens_a_second" in item]:
         rates = ([step["sequences"], *map(round, step["tokens_a_second"].values())] for step in steps)
         parts += ["### Decoder, in tokens a second", _table(("sequences", *steps[0]["tokens_a_second"]), rates)]

@@ -45,6 +45,7 @@ def test_the_page_from_made_up_times(tmp_path):
         "a": item(1, {"ours": 2e-5, "cuBLAS bf16": 5e-5, "int4pack": 4e-5}),
         "a, later": item(1, {"ours": 1e-5, "GemLite": 1.5e-5}),
         "decoder": {"sequences": 1, "tokens_a_second": {"ours": 99.6}},
+        "duel: one launch": {"duel": "a case", "times": {"auto": 4e-6, "tma": "it needs sm90"}},
         "tuning": {"seconds": 1.0, "untuned_seconds": 2.0},
         "b": {"error": "its process died"},
     }
@@ -57,4 +58,5 @@ def test_the_page_from_made_up_times(tmp_path):
     assert "| int4pack, GemLite | 1.2 | 1.50 over 1 cases | yes |" in text
     assert "| a copy | 0.8 | 0.50 over 1 cases | no |" in text
     assert "| case 1 | 20.0 | 50% | 5% | 2.50× | 2.00× | 1.50× |" in text
+    assert "| one launch | a case | `auto`: 4.0 µs | `tma`: refused |" in text
     assert "| 1 | 100 |" in text and "Failed: b." in text

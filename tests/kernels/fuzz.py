@@ -40,6 +40,9 @@ OPTIONS = {
     "x_swap": ["true", "false"],
     "x_scaling": ["product", "operand"],
     "x_unpack": ["true", "false"],
+    "x_warp_split": [2, 4, 8],
+    "x_dependent_launch": ["true"],
+    "x_tma_store": ["true"],
 }
 
 

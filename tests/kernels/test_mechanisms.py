@@ -35,11 +35,16 @@ def test_k_split_among_warps(device, scheme, m, k, warps):
 
 @pytest.mark.parametrize(("m", "strategy"), [(3, "auto:x_warp_split=4"), (9, None), (130, None)])
 @pytest.mark.parametrize("lhs_scheme", ["int8-channel", "int8-g64"])
-@pytest.mark.parametrize("scheme", ["int4-g128", "int4-channel", "int2-g32"])
+@pytest.mark.parametrize("scheme", ["int4-g128", "int4-channel", "int2-g64"])
 def test_narrow_integers_multiply_as_int8(device, scheme, lhs_scheme, m, strategy):
     lhs, rhs = quantized(m, 576, scheme=lhs_scheme), quantized(136, 576, scheme=scheme)
     assert str(lmm.explain(**lhs.arguments("lhs"), **rhs.arguments("rhs"), gpu="h100")).count("multiplied as int8") == 2
     checked_if_available(device, lhs, rhs, out_dtype=torch.float32, strategy=strategy)
+
+
+def test_a_group_shorter_than_a_line_is_widened_instead(device):
+    lhs, rhs = quantized(9, 576, scheme="int8-channel"), quantized(136, 576, scheme="int2-g32")
+    check_product(device, lhs, rhs, out_dtype=torch.float32)
 
 
 @pytest.mark.parametrize("m", [64, 130, 300])

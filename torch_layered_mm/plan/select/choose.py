@@ -37,16 +37,7 @@ def choose(problem: Problem, forced: Strategy, device: Device, allow_tf32: bool)
     if forced.algorithm != "auto":
         algorithms, blamed = [ALGORITHMS[forced.algorithm]], forced.algorithm
     else:
-        algorithms = _ranked(problem, forced, device, allow_tf32)
-        blamed = (
-            "tma"
-            if forced.x_tma_store
-            else "specialized"
-            if forced.load_specialization
-            else "simple"
-            if forced.stages == 1
-            else "double_buffering"
-        )
+        algorithms, blamed = _ranked(problem, forced, device, allow_tf32), _meant_by(forced)
 
     refusals: dict[str, Refusal] = {}
     for algorithm in algorithms:
@@ -62,6 +53,15 @@ def choose(problem: Problem, forced: Strategy, device: Device, allow_tf32: bool)
         lost |= {name: refusal.reason for name, refusal in refusals.items()}
         return Choice(replace(selection, copies=copies), reason, lost)
     raise refusals[blamed].error()
+
+
+def _meant_by(forced: Strategy) -> str:
+    """The algorithm whose refusal best explains why none can have these options."""
+    if forced.x_tma_store:
+        return "tma"
+    if forced.load_specialization:
+        return "specialized"
+    return "simple" if forced.stages == 1 else "double_buffering"
 
 
 def _ranked(problem: Problem, forced: Strategy, device: Device, allow_tf32: bool) -> list[Algorithm]:
