@@ -7,7 +7,7 @@ from .errors import InvalidConfigError, InvalidInputError, LayeredError, LineSiz
 from .explaining import explain
 from .models import fuse_swiglu, load_pretrained, quantize_model
 from .nn import Linear
-from .op import mm
+from .op import gather_mm, mm
 from .quant.scheme import Scheme
 from .tensor import QuantizedTensor, quantize
 from .tuning.tuner import tune
@@ -31,6 +31,7 @@ __all__ = [
     "backend",
     "explain",
     "fuse_swiglu",
+    "gather_mm",
     "launch_kernel_virtual",
     "load_pretrained",
     "mm",

@@ -48,7 +48,7 @@ def explain(*tensors: Any, gpu: str | None = None, compile: bool = False, **opti
     """Plans a call without running it.
 
     Args:
-        tensors, options: the arguments of `mm`. Meta tensors count as aligned.
+        tensors, options: the arguments of `mm`, and `ids=` for those of `gather_mm`. Meta tensors count as aligned.
         gpu: the card to plan for, or "cpu" for this processor. By default it is the card at hand, else an H100, and
             for CPU tensors a first line says what runs them here.
         compile: adds each GPU kernel's registers, spills and shared memory, and needs no GPU either. For the CPU it
@@ -105,6 +105,8 @@ def _layers(plan: Plan) -> Iterator[tuple[str, str]]:
     for config in (launch.config for launch in plan.launches if isinstance(launch.config, MatmulConfig)):
         block, tile = config.block, config.block.tile
         order = selection.order + (f" in strips of {selection.swizzle}" if selection.swizzle > 1 else "")
+        if plan.problem.gathers_rows:
+            yield "ids", "sorted by two launches first" if config.batch.bins else "read by each block, so nothing sorts"
         yield (
             "batch",
             (
@@ -169,7 +171,7 @@ def _notes(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "warning", warning
     for name, free in (("lhs", "M"), ("rhs", "N")):
         side, shape = problem.side(name), problem.shape(name)
-        if side.virtual or min(shape[-2:]) <= side.num_quants:
+        if side.virtual or (name == "lhs" and problem.gathers_rows) or min(shape[-2:]) <= side.num_quants:
             continue
         axis, size = problem_line(problem, name)
         if side.format and axis != side.packed_axis:

@@ -46,6 +46,9 @@ make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass", "QuantizedT
 DisableTorchFunctionSubclass = _find("torch:_C.DisableTorchFunctionSubclass", "QuantizedTensor")
 has_compatible_shallow_copy_type = _find("torch:_has_compatible_shallow_copy_type", "`.data =`")
 can_take_data = _find("torch:ops.aten._has_compatible_shallow_copy_type.default", "`.data =`")
+# What `F.grouped_mm` calls.
+grouped_mm = _find("torch:_grouped_mm", "F.grouped_mm")
+grouped_mm_operator = _find("torch:ops.aten._grouped_mm.default", "F.grouped_mm")
 
 # For the shortcut past the dispatcher. Without them, every call takes the dispatcher.
 _SHORTCUT = "skipping the dispatcher"

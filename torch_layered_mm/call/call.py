@@ -59,6 +59,7 @@ SLOTS = {
 }
 TENSORS = tuple(name for name in Arguments._fields if name in SLOTS)
 KEYWORDS = tuple(name for name in Arguments._fields if name not in SLOTS)
+GROUPED_TENSORS = (*SIDES, "ids", *(name for name in TENSORS if name not in (*SIDES, "residual")))  # of `gather_mm`
 
 
 class Epilogue(NamedTuple):
@@ -76,20 +77,30 @@ class Call(NamedTuple):
     rhs: Operand
     epilogue: Epilogue = Epilogue()
     strategy: str | None = None
+    ids: Tensor | None = None  # in a grouped product, the matrix of the rhs that each row of the output takes
 
     @staticmethod
-    def of(*tensors: Any, **keywords: Any) -> "Call":
-        """From the operator's arguments."""
+    def of(*tensors: Any, ids: Tensor | None = None, **keywords: Any) -> "Call":
+        """From `mm`'s arguments."""
         flat = Arguments(*tensors, **keywords)
         lhs = Operand(flat.lhs, flat.lhs_scale, flat.lhs_zero, flat.lhs_scheme)
         rhs = Operand(flat.rhs, flat.rhs_scale, flat.rhs_zero, flat.rhs_scheme)
         epilogue = Epilogue(flat.alpha, flat.bias, flat.activation, flat.residual, flat.out_dtype)
-        return Call(lhs, rhs, epilogue, flat.strategy)
+        return Call(lhs, rhs, epilogue, flat.strategy, ids)
+
+    @staticmethod
+    def grouped(*tensors: Any, **keywords: Any) -> "Call":
+        """From `gather_mm`'s arguments."""
+        return Call.of(**dict(zip(GROUPED_TENSORS, tensors, strict=False)), **keywords)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the operator's positional arguments."""
+        return TENSORS if self.ids is None else GROUPED_TENSORS
 
     @property
     def tensors(self) -> tuple[Any, ...]:
-        """The operator's positional arguments."""
-        return tuple(self.tensor(name) for name in TENSORS)
+        return tuple(self.tensor(name) for name in self.names)
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -97,14 +108,15 @@ class Call(NamedTuple):
         return dict(zip(KEYWORDS, options, strict=True))
 
     def run(self) -> Tensor:
-        return torch.ops.layered.mm.default(*self.tensors, **self.keywords)
+        operator = torch.ops.layered.mm if self.ids is None else torch.ops.layered.gather_mm
+        return operator.default(*self.tensors, **self.keywords)
 
     def tensor(self, name: str) -> Any:
-        return getattr(getattr(self, SLOTS[name].owner), SLOTS[name].part)
+        return self.ids if name == "ids" else getattr(getattr(self, SLOTS[name].owner), SLOTS[name].part)
 
     def given(self) -> dict[str, Tensor]:
         """The tensor arguments that are not None."""
-        return {name: tensor for name, tensor in zip(TENSORS, self.tensors, strict=True) if tensor is not None}
+        return {name: tensor for name, tensor in zip(self.names, self.tensors, strict=True) if tensor is not None}
 
     def with_arguments(self, **changed: Any) -> "Call":
         return Call.of(**{**self.given(), **self.keywords, **changed})
@@ -114,7 +126,7 @@ class Call(NamedTuple):
 
     def with_operand(self, side: str, operand: Operand) -> "Call":
         lhs, rhs = (operand, self.rhs) if side == "lhs" else (self.lhs, operand)
-        return Call(lhs, rhs, self.epilogue, self.strategy)
+        return Call(lhs, rhs, self.epilogue, self.strategy, self.ids)
 
     def rows_by_k(self, side: str) -> Operand:
         """Views of a checked operand's parts as (*batch, free, K), so that one piece of code serves both sides.
@@ -131,8 +143,21 @@ def k_dim_of(side: str, data: Tensor) -> int:
     return -2 if side == "rhs" and data.dim() > 1 else -1
 
 
+def ids_per_row(lhs: Tensor, ids: Tensor) -> int | None:
+    """How many consecutive ids share a row of the lhs. It is 0 if all do, and None if the shapes don't fit."""
+    rows, shape = lhs.shape[:-1], ids.shape
+    if lhs.dim() != ids.dim() + 1 or rows[:-1] != shape[:-1]:
+        return None
+    if rows == shape:
+        return 1
+    return None if rows[-1] != 1 else shape[-1] if ids.dim() > 1 else 0
+
+
 class CheckedCall(NamedTuple):
-    """The logical sizes and dtypes of a valid call. The sizes are symbolic under `torch.compile`."""
+    """The logical sizes and dtypes of a valid call. The sizes are symbolic under `torch.compile`.
+
+    In a grouped product the batch is the experts, and M is the number of ids.
+    """
 
     batch: tuple[int, ...]
     m: int

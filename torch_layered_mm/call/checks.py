@@ -1,5 +1,6 @@
 """Every check of a call's arguments. The real and the fake operator both take their output from `check`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ from ..quant.operand import Operand
 from ..quant.scheme import Scheme
 from .activations import check_activation, is_exact, sums_per_output
 from .algorithms import ALGORITHMS
-from .call import NAMES, SIDES, TENSORS, Call, CheckedCall, Names, k_dim_of
+from .call import NAMES, SIDES, Call, CheckedCall, Names, k_dim_of
 from .strategy import FLOAT32_PRECISIONS, Strategy
 
 MAX_RANK = 32
+MAX_EXPERTS = 1022  # the GPU's sort counts them in 1,024 bins
 
 
 def check(call: Call) -> CheckedCall:
@@ -33,8 +35,14 @@ def check(call: Call) -> CheckedCall:
             f"lhs of shape {_show(lhs.data)} has K = {k} and rhs of shape {_show(rhs.data)} has K = {rhs_k}; "
             "expected the same K"
         )
-    batch = _broadcast_batches(lhs_batch, rhs_batch)
-    product_shape = batch + ((m,) if lhs.data.dim() > 1 else ()) + ((n,) if rhs.data.dim() > 1 else ())
+    if call.ids is None:
+        batch = _broadcast_batches(lhs_batch, rhs_batch)
+        product_shape = batch + ((m,) if lhs.data.dim() > 1 else ()) + ((n,) if rhs.data.dim() > 1 else ())
+        term_shape = product_shape
+    else:
+        _check_grouped(call, call.ids, strategy)
+        batch, m = tuple(rhs_batch), math.prod(call.ids.shape)
+        product_shape, term_shape = (*call.ids.shape, n), (*batch, n)
     out_shape = _activated_shape(epilogue.activation, product_shape, n)
 
     sum_dtype, out_dtype = _dtypes(lhs, rhs, epilogue.out_dtype)
@@ -43,7 +51,7 @@ def check(call: Call) -> CheckedCall:
         raise InvalidInputError(
             f"activation is {epilogue.activation!r}; expected relu or none for an output of {out_dtype}"
         )
-    for name, shape in (("bias", product_shape), ("alpha", product_shape), ("residual", out_shape)):
+    for name, shape in (("bias", term_shape), ("alpha", term_shape), ("residual", out_shape)):
         if (term := call.tensor(name)) is not None:
             _check_dtype(name, term, INTEGERS if integer_out else FLOATS, f" for an output of {out_dtype}")
             _check_broadcast(name, term, shape)
@@ -120,8 +128,30 @@ def _check_scale_and_zero(operand: Operand, scheme: Scheme, shape: Sequence[int]
             )
 
 
+def _check_grouped(call: Call, ids: Tensor, strategy: Strategy) -> None:
+    lhs, rhs = call.lhs.data, call.rhs.data
+    _check_dtype("ids", ids, (torch.int32, torch.int64))
+    if rhs.dim() != 3:
+        raise InvalidInputError(f"rhs has shape {_show(rhs)}; expected (experts, K, N)")
+    if _known(rhs.shape[0] == 0) or _known(rhs.shape[0] > MAX_EXPERTS):
+        raise InvalidInputError(f"rhs has {rhs.shape[0]} experts; expected 1 to {MAX_EXPERTS}")
+    if (scheme := call.lhs.scheme) and scheme.mn:
+        raise InvalidInputError(f"lhs_scheme is {scheme}; expected no -mn, as ids pick single rows")
+    rows = lhs.shape[:-1]
+    fits = len(rows) == ids.dim() and not any(map(_differ, rows[:-1], ids.shape[:-1]))
+    if not fits or not _broadcasts(rows[-1:], ids.shape[-1:]):
+        raise InvalidInputError(
+            f"lhs has shape {_show(lhs)} and ids has shape {_show(ids)}; expected a row of lhs for each id, or one for "
+            "all the ids along their last axis"
+        )
+    if call.epilogue.residual is not None:
+        raise InvalidInputError("residual is given with ids; a grouped product expects none")
+    if option := strategy.option_against_grouping():
+        raise InvalidConfigError(f"strategy: a grouped product can't have {option}; leave it out")
+
+
 def _check_tensors(call: Call) -> None:
-    for name, tensor in zip(TENSORS, call.tensors, strict=True):
+    for name, tensor in zip(call.names, call.tensors, strict=True):
         if tensor is None and name not in SIDES:
             continue
         if not isinstance(tensor, Tensor):

@@ -83,6 +83,10 @@ _OPTIONS = {
     "x_dependent_launch": _FLAG,
     "x_tma_store": _FLAG,
 }
+_GROUPED = {
+    "split_k": 1, "load_specialization": False, "cube_count": "flattened", "partition": 1,
+    "x_unpack": False, "x_dependent_launch": False, "x_tma_store": False,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -159,6 +163,13 @@ class Strategy:
     def for_backward(self) -> "Strategy":
         """What reaches the backward pass, whose products have other shapes and so plan for themselves."""
         return Strategy(precision=self.precision, batch_invariant=self.batch_invariant)
+
+    def option_against_grouping(self) -> str | None:
+        """A block of a grouped product is a list of rows, which one program finds for itself and reads by pointers."""
+        if self.algorithm != "auto" and ALGORITHMS[self.algorithm].reader.has_descriptors:
+            return f"the descriptors of {self.algorithm}"
+        others = (name for name, only in _GROUPED.items() if getattr(self, name) not in (None, only))
+        return next((f"{name}={_OPTIONS[name].write(getattr(self, name))}" for name in others), None)
 
     def __str__(self) -> str:
         options = ",".join(f"{name}={_OPTIONS[name].write(value)}" for name, value in self.options().items())

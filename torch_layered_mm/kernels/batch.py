@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 class Block(NamedTuple):
     batch: tl.tensor
     split: tl.tensor
-    m: tl.tensor  # the first row
+    m: tl.tensor  # the first row, or in a grouped product a vector of them all
     n: tl.tensor  # the first column
 
 
@@ -48,11 +48,18 @@ def block(turn: tl.tensor, sizes: tl.tuple, BATCH: tl.constexpr) -> Block:
     if BATCH.split:
         split = batch % sizes.splits
         batch = batch // sizes.splits
+    row, col = place(index, rows, cols, BATCH)
+    return Block(batch, split, row * BATCH.block_m, col * BATCH.block_n)
+
+
+@triton.jit
+def place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, BATCH: tl.constexpr) -> tl.tuple:
+    """The row and the column of a block among rows x cols of them."""
     if BATCH.by_columns:
         col, row = _walk(index, cols, rows, BATCH.swizzle)
     else:
         row, col = _walk(index, rows, cols, BATCH.swizzle)
-    return Block(batch, split, row * BATCH.block_m, col * BATCH.block_n)
+    return row, col
 
 
 @triton.jit

@@ -1,11 +1,13 @@
-"""The kernels that are launched: the one matmul, and three small ones made of the same parts."""
+"""The kernels that are launched: the one matmul under three batch layers, and small ones made of the same parts."""
 
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from . import batch, encode, epilogue, global_, readers, split_k, stage, views
+from ..plan.lower.config import Sizes
+from . import batch, encode, epilogue, global_, groups, readers, split_k, stage, views
+from .batch import Block
 
 
 def profile_name(specialization: Any) -> str:
@@ -45,21 +47,132 @@ def matmul(
     turns = batch.turns(sizes, BATCH) if BATCH.looped else 1
     for turn in tl.range(0, turns, flatten=BATCH.flatten, warp_specialize=BATCH.specialize):
         block = batch.block(turn, sizes, BATCH)
-        a = readers.source(lhs_data, lhs_scale, lhs_zero, strides, block.batch, block.m, sizes.m, sizes.k, LHS)
-        b = readers.source(rhs_data, rhs_scale, rhs_zero, strides, block.batch, block.n, sizes.n, sizes.k, RHS)
+        _compute(
+            block, block.batch, lhs_data, lhs_scale, lhs_zero, rhs_data, rhs_scale, rhs_zero,
+            alpha, bias, residual, out, sizes, strides, CONFIG,
+        )  # fmt: skip
 
-        first, last = split_k.steps(block, sizes, BLOCK.tile.depth, BATCH)
-        if BLOCK.swap:
-            total = tl.trans(global_.accumulate(b, a, first, last, BLOCK))
-        else:
-            total = global_.accumulate(a, b, first, last, BLOCK)
 
-        if BATCH.split:
-            split_k.store(out, total, block, sizes, BATCH, BLOCK.offsets)
-        else:
-            epilogue.write(
-                total, alpha, bias, residual, out, block, sizes, strides, BLOCK.epilogue, BLOCK.epilogue.pieces
-            )
+@triton.jit(repr=profile_name)
+def gather_matmul(
+    ids: tl.tensor,
+    starts: tl.tensor,
+    order: tl.tensor,
+    lhs: tl.tensor,
+    lhs_scale: tl.tensor,
+    lhs_zero: tl.tensor,
+    rhs: tl.tensor,
+    rhs_scale: tl.tensor,
+    rhs_zero: tl.tensor,
+    alpha: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> None:
+    """A grouped product, with `sizes.m` ids among `sizes.batches` experts."""
+    BATCH: tl.constexpr = CONFIG.batch
+    cols = tl.cdiv(sizes.n, BATCH.block_n)
+    slot, col = batch.place(tl.program_id(0), tl.num_programs(0) // cols, cols, BATCH)
+    if BATCH.bins == 0:
+        expert, rows = groups.among_few(ids, slot, sizes, BATCH.block_m)
+    else:
+        expert, rows = groups.among_sorted(starts, order, slot, sizes, BATCH.block_m, BATCH.bins)
+    block = Block(expert, tl.full((), 0, tl.int32), rows, col * BATCH.block_n)
+    if expert < sizes.batches:
+        _compute(
+            block, expert, lhs, lhs_scale, lhs_zero, rhs, rhs_scale, rhs_zero,
+            alpha, bias, residual, out, sizes, strides, CONFIG,
+        )  # fmt: skip
+    elif expert == sizes.batches:
+        epilogue.write_zeros(out, block, sizes, strides, BATCH.block_m, BATCH.block_n, CONFIG.block.epilogue)
+
+
+@triton.jit(repr=profile_name)
+def outer_sums(
+    starts: tl.tensor,
+    lhs: tl.tensor,
+    lhs_scale: tl.tensor,
+    lhs_zero: tl.tensor,
+    rhs: tl.tensor,
+    rhs_scale: tl.tensor,
+    rhs_zero: tl.tensor,
+    alpha: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> None:
+    """The gradient of a grouped product's weights. Expert e sums over K from `starts[e]` to `starts[e + 1]`."""
+    block = batch.block(0, sizes, CONFIG.batch)
+    first = tl.load(starts + block.batch)
+    own = Sizes(
+        sizes.m, sizes.n, tl.load(starts + block.batch + 1) - first, sizes.batches, sizes.splits, sizes.slice_steps
+    )
+    _compute(
+        block, first, lhs, lhs_scale, lhs_zero, rhs, rhs_scale, rhs_zero,
+        alpha, bias, residual, out, own, strides, CONFIG,
+    )  # fmt: skip
+
+
+@triton.jit
+def _compute(
+    block: Block,
+    matrix: tl.tensor,
+    lhs: tl.tensor,
+    lhs_scale: tl.tensor,
+    lhs_zero: tl.tensor,
+    rhs: tl.tensor,
+    rhs_scale: tl.tensor,
+    rhs_zero: tl.tensor,
+    alpha: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> None:
+    """One block of the output. `matrix` is the operands' batch."""
+    BATCH: tl.constexpr = CONFIG.batch
+    BLOCK: tl.constexpr = CONFIG.block
+    LHS: tl.constexpr = BLOCK.right.reader if BLOCK.swap else BLOCK.left.reader
+    RHS: tl.constexpr = BLOCK.left.reader if BLOCK.swap else BLOCK.right.reader
+    a = readers.source(lhs, lhs_scale, lhs_zero, strides, matrix, block.m, sizes.m, sizes.k, LHS)
+    b = readers.source(rhs, rhs_scale, rhs_zero, strides, matrix, block.n, sizes.n, sizes.k, RHS)
+
+    first, last = split_k.steps(block, sizes, BLOCK.tile.depth, BATCH)
+    if BLOCK.swap:
+        total = tl.trans(global_.accumulate(b, a, first, last, BLOCK))
+    else:
+        total = global_.accumulate(a, b, first, last, BLOCK)
+
+    if BATCH.split:
+        split_k.store(out, total, block, sizes, BATCH, BLOCK.offsets)
+    else:
+        epilogue.write(total, alpha, bias, residual, out, block, sizes, strides, BLOCK.epilogue, BLOCK.epilogue.pieces)
+
+
+@triton.jit(repr=profile_name)
+def count_ids(ids: tl.tensor, counts: tl.tensor, sizes: tl.tuple, strides: tl.tuple, CONFIG: tl.constexpr) -> None:
+    groups.count(ids, counts, sizes, CONFIG.batch.block_m, CONFIG.batch.bins)
+
+
+@triton.jit(repr=profile_name)
+def place_ids(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    starts: tl.tensor,
+    order: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> None:
+    groups.place(ids, counts, starts, order, sizes, CONFIG.batch.block_m, CONFIG.batch.bins, CONFIG.rows)
 
 
 @triton.jit(repr=profile_name)

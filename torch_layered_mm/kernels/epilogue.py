@@ -50,6 +50,21 @@ def write(
 
 
 @triton.jit
+def write_zeros(
+    out: tl.tensor,
+    block: Block,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    SUMS: tl.constexpr = EPILOGUE.sums_per_output
+    view, zeros = views.matrix(out, strides, block.batch, EPILOGUE.out), tl.zeros((ROWS, COLS // SUMS), EPILOGUE.dtype)
+    views.store(view, (block.m, block.n // SUMS), (sizes.m, sizes.n // SUMS), zeros, EPILOGUE.out)
+
+
+@triton.jit
 def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         y = tl.where(y < 0, 0, y)  # `maximum` would drop a NaN

@@ -68,11 +68,15 @@ def entries(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr, AXIS: tl.const
 
         positions  |0      32     64     96     |128    160    192    224    |    SIZE = 128
         entries     0      0      0      1       1      1      2      2           COVERS = 96
+
+    Along a listed axis, `start` is all the positions, and each gets an entry.
     """
     COVERS: tl.constexpr = AXIS.covers
     if COVERS == 0:
         index = tl.zeros((1,), tl.int32)
         return index, index == 0
+    elif AXIS.listed:
+        return start // COVERS, start < end
     else:
         RUN: tl.constexpr = gcd(COVERS, SIZE)
         if RUN == COVERS:

@@ -9,12 +9,12 @@ from torch import Tensor
 from ..call.call import NAMES, SIDES
 from ..quant.dtypes import FLOATS, INTEGERS
 from .gradients.value_grads import without_precision
-from .library import MM, library
+from .library import GATHER_MM, MM, library
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)  # PyTorch's autocast leaves float64 alone too
 
 
-def _autocast(device_type: str, lhs: Tensor, rhs: Tensor, *rest: Any, **options: Any) -> Tensor:
+def _autocast(operator: Any, device_type: str, lhs: Tensor, rhs: Tensor, *rest: Any, **options: Any) -> Tensor:
     dtype = torch.get_autocast_dtype(device_type)
     dense = [x.dtype for x, side in zip((lhs, rhs), SIDES, strict=True) if options.get(NAMES[side].scheme) is None]
     if torch.float32 in dense:
@@ -25,10 +25,11 @@ def _autocast(device_type: str, lhs: Tensor, rhs: Tensor, *rest: Any, **options:
     torch.set_autocast_enabled(device_type, False)
     try:
         # The bias, alpha and the residual are applied in the sum's precision whatever their dtype, and need no cast.
-        return MM(*(x.to(dtype) if x.dtype in _CASTABLE else x for x in (lhs, rhs)), *rest, **options)
+        return operator(*(x.to(dtype) if x.dtype in _CASTABLE else x for x in (lhs, rhs)), *rest, **options)
     finally:
         torch.set_autocast_enabled(device_type, True)
 
 
-library.impl("mm", functools.partial(_autocast, "cpu"), "AutocastCPU")
-library.impl("mm", functools.partial(_autocast, "cuda"), "AutocastCUDA")
+for _operator in (MM, GATHER_MM):
+    library.impl(_operator, functools.partial(_autocast, _operator, "cpu"), "AutocastCPU")
+    library.impl(_operator, functools.partial(_autocast, _operator, "cuda"), "AutocastCUDA")

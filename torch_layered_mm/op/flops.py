@@ -1,5 +1,6 @@
 """The flop formula: a multiplication and an addition for each term of the product, as PyTorch counts `addmm`."""
 
+import functools
 import math
 from typing import Any
 
@@ -15,12 +16,18 @@ from .gradients.scale_grads import nested
 def register() -> None:
     from torch.utils.flop_counter import register_flop_formula
 
-    register_flop_formula(torch.ops.layered.mm, get_raw=True)(_mm)
+    register_flop_formula(torch.ops.layered.mm, get_raw=True)(functools.partial(_product, Call.of))
+    register_flop_formula(torch.ops.layered.gather_mm, get_raw=True)(functools.partial(_product, Call.grouped))
+    register_flop_formula(torch.ops.layered._outer_sums, get_raw=True)(_outer_sums)
     register_flop_formula(torch.ops.layered._scale_grads, get_raw=True)(_scale_grads)
 
 
-def _mm(*tensors: Any, out_val: Tensor, **options: Any) -> int:
-    call = Call.of(*tensors, **options)
+def _outer_sums(lhs: Tensor, rhs: Tensor, ids: Tensor, **_: Any) -> int:
+    return 2 * math.prod(ids.shape) * lhs.shape[-1] * rhs.shape[-1]
+
+
+def _product(as_call: Any, *tensors: Any, out_val: Tensor, **options: Any) -> int:
+    call = as_call(*tensors, **options)
     k = logical_shape(call.lhs, -1, NAMES["lhs"])[-1]
     return 2 * k * math.prod(out_val.shape) * sums_per_output(call.epilogue.activation)
 

@@ -1,4 +1,4 @@
-"""`mm`: the operator with Python's types."""
+"""`mm` and `gather_mm`: the operators with Python's types."""
 
 from typing import Any
 
@@ -59,12 +59,50 @@ def mm(
     ).run()  # fmt: skip
 
 
-def typed_call(*args: Any, **kwargs: Any) -> Call:
+def gather_mm(
+    lhs: Tensor,
+    rhs: Tensor,
+    ids: Tensor,
+    bias: Tensor | None = None,
+    lhs_scale: Tensor | None = None,
+    rhs_scale: Tensor | None = None,
+    lhs_zero: Tensor | None = None,
+    rhs_zero: Tensor | None = None,
+    alpha: Tensor | float | None = None,
+    *,
+    lhs_scheme: Scheme | str | None = None,
+    rhs_scheme: Scheme | str | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    strategy: Strategy | str | None = None,
+) -> Tensor:
+    """Multiplies each row by its own expert: `out[i] = activation(alpha[e] * (lhs[i] @ rhs[e]) + bias[e])`.
+
+    It is `torch.ops.layered.gather_mm` with Python's types, and returns (*ids.shape, N).
+
+    Args:
+        lhs: (*ids.shape, K), or with 1 for the last axis of `ids`, so that a token's experts share its row.
+        rhs: (E, K, N), dense or quantized. Weights that are stored as (E, N, K) are given as `weight.mT`.
+        ids: int32 or int64, the `e` of each row. One outside [0, E) gives a row of zeros.
+        bias, alpha: they broadcast to (E, N).
+        lhs_scale, rhs_scale, lhs_zero, rhs_zero, lhs_scheme, rhs_scheme, activation, out_dtype, strategy: as in `mm`.
+    """
+    if ids is None:
+        raise _wrong_type("ids", ids, "a tensor")
+    return typed_call(
+        lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, None,
+        lhs_scheme, rhs_scheme, activation, out_dtype, strategy, ids=ids,
+    ).run()  # fmt: skip
+
+
+def typed_call(*args: Any, ids: Tensor | None = None, **kwargs: Any) -> Call:
     """`mm`'s arguments as the operator's. The dispatcher would refuse a wrong type too, but with no `LayeredError`."""
     given: Any = Arguments(*args, **kwargs)
     for name, tensor in zip(TENSORS, given, strict=False):
         if not isinstance(tensor, Tensor) and name != "alpha" and (tensor is not None or name in SIDES):
             raise _wrong_type(name, tensor, "a tensor")
+    if ids is not None and not isinstance(ids, Tensor):
+        raise _wrong_type("ids", ids, "a tensor")
     if given.activation is not None and not isinstance(given.activation, str):
         raise _wrong_type("activation", given.activation, "a string")
     if given.out_dtype is not None and not isinstance(given.out_dtype, torch.dtype):
@@ -80,7 +118,7 @@ def typed_call(*args: Any, **kwargs: Any) -> Call:
     elif strategy is not None and not isinstance(strategy, str):
         raise InvalidConfigError(f"strategy is a {type(strategy).__name__}; expected a string or a Strategy")
     schemes = {NAMES[side].scheme: _scheme_text(side, getattr(given, NAMES[side].scheme)) for side in SIDES}
-    return Call.of(**{**given._asdict(), **schemes, "alpha": alpha, "strategy": strategy})
+    return Call.of(**{**given._asdict(), **schemes, "alpha": alpha, "strategy": strategy}, ids=ids)
 
 
 def _alpha_tensor(

@@ -1,5 +1,7 @@
-"""The operator's schema, with its real and its fake implementation."""
+"""The operators' schemas, with their real and their fake implementations."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,19 +19,28 @@ SCHEMA = (
     "str? lhs_scheme=None, str? rhs_scheme=None, str? activation=None, ScalarType? out_dtype=None, "
     "str? strategy=None) -> Tensor"
 )
+GROUPED_SCHEMA = (
+    "gather_mm(Tensor lhs, Tensor rhs, Tensor ids, Tensor? bias=None, Tensor? lhs_scale=None, Tensor? rhs_scale=None, "
+    "Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, *, str? lhs_scheme=None, str? rhs_scheme=None, "
+    "str? activation=None, ScalarType? out_dtype=None, str? strategy=None) -> Tensor"
+)
 
 
-def _fake(*tensors: Any, **options: Any) -> Tensor:
+def _fake(as_call: Callable[..., Call], *tensors: Any, **options: Any) -> Tensor:
     enter_cache_key()  # every trace passes here before its key is computed
-    call = Call.of(*tensors, **options)
+    call = as_call(*tensors, **options)
     checked = check(call)
     return call.lhs.data.new_empty(checked.out_shape, dtype=checked.out_dtype)
 
 
-library = torch.library.Library("layered", "FRAGMENT")
-# The plan is chosen from the strides, so a compiled graph must pass the ones that eager mode would.
-library.define(SCHEMA, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-library.impl("mm", backends.execute, "CompositeExplicitAutograd")
-torch.library.register_fake("layered::mm", _fake, lib=library)
+def _define(schema: str, as_call: Callable[..., Call], execute: Callable[..., Tensor]) -> Any:
+    # The plan is chosen from the strides, so a compiled graph must pass the ones that eager mode would.
+    name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    library.impl(name, execute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"layered::{name}", functools.partial(_fake, as_call), lib=library)
+    return getattr(torch.ops.layered, name).default
 
-MM = torch.ops.layered.mm.default
+
+library = torch.library.Library("layered", "FRAGMENT")
+MM = _define(SCHEMA, Call.of, backends.execute)
+GATHER_MM = _define(GROUPED_SCHEMA, Call.grouped, backends.execute_grouped)

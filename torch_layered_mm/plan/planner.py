@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..call.strategy import Strategy
-from .lower import split_k
+from .lower import grouping, split_k
 from .lower.launch import Buffer, Launch
 from .lower.matmul import matmul_launches
 from .lower.unpack import unpack_launch
@@ -42,4 +42,5 @@ def plan(problem: Problem, forced: Strategy, device: Device, allow_tf32: bool = 
     if not problem.is_empty:
         launches = [*(unpack_launch(copy, device) for copy in selection.copies), *matmul_launches(selection)]
     strategy = selection.strategy(forced.batch_invariant)
-    return Plan(problem, selection, strategy, tuple(launches), buffers | split_k.buffers(selection), reason, lost)
+    buffers |= split_k.buffers(selection) | grouping.buffers(problem)
+    return Plan(problem, selection, strategy, tuple(launches), buffers, reason, lost)

@@ -55,6 +55,32 @@ class Operand(NamedTuple):
         """Views of the same data, with the free axis as the one to contract."""
         return self.map(lambda part: part.mT)._replace(spelling=str(self.scheme.transposed()) if self.scheme else None)
 
+    def by_rows(self) -> "Operand":
+        """With contiguous, aligned parts, and a scale and a zero for each row. It is not packed along the rows."""
+        rows, scheme = self.data.shape[:-1], self.scheme
+        if scheme is None:
+            return Operand(_packed_tight(self.data))
+
+        def for_each_row(part: Tensor | None) -> Tensor | None:
+            if part is None:
+                return None
+            part = part[(None,) * (len(rows) + 1 - part.dim())]
+            for axis, block in enumerate(scheme.blocks(len(rows) + 1)[: len(rows)]):
+                if block > 1 and part.shape[axis] > 1:
+                    part = part.repeat_interleave(block, axis).narrow(axis, 0, rows[axis])
+            return _packed_tight(part.expand(*rows, -1))
+
+        spelling = str(Scheme(scheme.value, (1, scheme.block[-1])))
+        return Operand(_packed_tight(self.data), for_each_row(self.scale), for_each_row(self.zero), spelling)
+
+    def matrix(self, index: int) -> "Operand":
+        """Views of one matrix of an operand with one batch axis."""
+        if (scheme := self.scheme) is None:
+            return Operand(self.data[index])
+        block = scheme.blocks(3)[0]
+        factors = self.map(lambda part: part[index // block if block and len(part) > 1 else 0])
+        return factors._replace(data=self.data[index], spelling=str(Scheme(scheme.value, scheme.block[-2:], scheme.mn)))
+
     def dequantize(self, dtype: torch.dtype, window: Window | None = None) -> Tensor:
         """(code - zero) * scale as a new tensor, computed in `dtype`: of the whole operand, or of any window of it."""
         scheme, scale = self.scheme, self.scale
@@ -69,6 +95,11 @@ class Operand(NamedTuple):
             split.sub_(runs.select(self.zero).to(dtype))
         split.mul_(decode_scale(runs.select(scale.view(torch.uint8) if scale.dtype in E8M0 else scale), dtype))
         return values
+
+
+def _packed_tight(part: Tensor) -> Tensor:
+    is_tight = part.is_contiguous() and not part.data_ptr() & 15
+    return part if is_tight else part.clone(memory_format=torch.contiguous_format)
 
 
 def _decode_codes(codes: Tensor, scheme: Scheme, dtype: torch.dtype, window: Window) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import torch_private
 from ..call.call import Call
 from ..errors import InvalidInputError
 from ..op.front import mm
-from ..op.library import MM
+from ..op.library import GATHER_MM, MM
 from ..op.sharding import transposed_weight
 from ..op.shortcut import shortcut
 from ..quant.dtypes import FLOATS, wide
@@ -37,7 +38,41 @@ def _usual_product(lhs: Any, rhs: Any, bias: Any = None, activation: Any = None,
 
 @handles(OPERATORS, MM)
 def _unwrapped_product(*args: Any, **kwargs: Any) -> Tensor:
-    call, unsorted = unwrap_in_stored_order(Call.of(*args, **kwargs))
+    return _run_unwrapped(Call.of(*args, **kwargs))
+
+
+@handles(FUNCTIONS, torch.ops.layered.gather_mm, GATHER_MM)
+def _grouped_product(*args: Any, **kwargs: Any) -> Tensor:
+    if is_exporting():
+        with DisableTorchFunctionSubclass():
+            return GATHER_MM(*args, **kwargs)
+    return _unwrapped_grouped_product(*args, **kwargs)
+
+
+@handles(OPERATORS, GATHER_MM)
+def _unwrapped_grouped_product(*args: Any, **kwargs: Any) -> Tensor:
+    return _run_unwrapped(Call.grouped(*args, **kwargs))
+
+
+@handles(FUNCTIONS, torch_private.grouped_mm)
+@handles(OPERATORS, torch_private.grouped_mm_operator)
+def _grouped_mm(lhs: Tensor, rhs: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    """`F.grouped_mm`. An offset that falls ends an empty group, and the rows past the last are zeros."""
+    if lhs.dim() == rhs.dim() == 3 and offs is None and len(lhs) == len(rhs):
+        return _product(lhs, rhs, None if bias is None else bias.unsqueeze(-2), out_dtype=out_dtype)
+    if (lhs.dim(), rhs.dim()) != (2, 3) or offs is None or offs.shape != rhs.shape[:1] or offs.is_floating_point():
+        raise InvalidInputError(
+            f"grouped_mm: the operands have shapes {tuple(lhs.shape)} and {tuple(rhs.shape)}; with a QuantizedTensor, "
+            "expected (rows, K) and (groups, K, N) with integer offs of (groups,), or two batches and no offs"
+        )
+    rows = torch.arange(lhs.shape[0], dtype=offs.dtype, device=offs.device)
+    return _grouped_product(
+        lhs, rhs, torch.searchsorted(offs.cummax(0).values, rows, right=True), bias, out_dtype=out_dtype
+    )
+
+
+def _run_unwrapped(wrapped: Call) -> Tensor:
+    call, unsorted = unwrap_in_stored_order(wrapped)
     result = call.run()
     for dim, order in unsorted:
         result = result.index_select(dim, order.argsort())

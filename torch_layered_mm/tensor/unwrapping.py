@@ -1,5 +1,7 @@
 """Turns a call with `QuantizedTensor`s into the call on plain tensors that the operator receives."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from ..call.call import NAMES, OTHER, SIDES, TERMS, Call, k_dim_of
 from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS, wide
 from ..quant.operand import Operand
-from ..quant.parts import other_dim, refusal
+from ..quant.parts import Parts, other_dim, refusal
 from ..quant.scales import decode_scale
 from .subclass import QuantizedTensor, parts_of
 
@@ -26,6 +28,9 @@ def unwrap_in_stored_order(call: Call) -> tuple[Call, Unsorted]:
     sides = [side for side in SIDES if isinstance(call.tensor(side), QuantizedTensor)]
     if sides and call.epilogue.out_dtype is None and not _has_dense_floats(call.operand(OTHER[sides[0]])):
         call = call.with_arguments(out_dtype=out_dtype_of(call.tensor(sides[0])))
+
+    if call.ids is not None and "lhs" in sides and call.tensor("lhs").k_dim != -1:
+        raise refusal("ids pick single rows, and lhs is quantized along them")
 
     unsorted: Unsorted = []
     for side in sides:
@@ -68,7 +73,11 @@ def _with_global_scale(call: Call, side: str, x: QuantizedTensor, factor: Tensor
             parts = parts_of(x).refined(x.dim() + free_dim)
             scale = decode_scale(parts.scale, wide(factor.dtype)) * factor
             return call.with_operand(side, Operand(x.codes, scale, parts.zero, str(parts.scheme.transposed())))
-        if call.tensor(OTHER[side]).dim() == 1:
+        if call.ids is not None and side == "lhs":  # alpha follows the experts, and not the rows
+            parts = functools.reduce(Parts.refined, range(x.dim() - 1), parts_of(x))
+            scale = decode_scale(parts.scale, wide(factor.dtype)) * factor
+            return call.with_operand(side, Operand(x.codes, scale, parts.zero, str(parts.scheme)))
+        if call.ids is not None or call.tensor(OTHER[side]).dim() == 1:
             factor = factor.squeeze(k_dim_of(side, factor))
     alpha = call.epilogue.alpha
     if alpha is None:

@@ -20,7 +20,10 @@ from ..quant.scheme import PRESETS, Scheme
 
 @dataclass(frozen=True)
 class Case:
-    """x @ weight.T as a linear layer lays it out. `scheme` is the weight's, and `lhs_scheme` the activations'."""
+    """x @ weight.T as a linear layer lays it out. `scheme` is the weight's, and `lhs_scheme` the activations'.
+
+    With `top_k` it is a grouped product: each of M tokens takes that many of `batch` experts.
+    """
 
     m: int
     n: int
@@ -32,15 +35,20 @@ class Case:
     bias: bool = False
     activation: str | None = None
     scale_dtype: torch.dtype | None = None
+    top_k: int = 0
+    shares_rows: bool = True  # a token's experts take one row, as in a layer's first product
+    is_skewed: bool = False  # expert e is as likely as 1 / (e + 1)
 
     def __str__(self) -> str:
         shape = "x".join(map(str, ((self.batch,) if self.batch > 1 else ()) + (self.m, self.n, self.k)))
         lhs = self.lhs_scheme or dtype_name(self.dtype)
-        return " ".join(filter(None, (shape, lhs, self.scheme, "bias" if self.bias else None, self.activation)))
+        routing = f"top-{self.top_k}{' skewed' * self.is_skewed}" if self.top_k else None
+        words = shape, routing, lhs, self.scheme, "bias" if self.bias else None, self.activation
+        return " ".join(filter(None, words))
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        return 2 * (self.top_k or self.batch) * self.m * self.n * self.k
 
 
 def parse_shape(text: str) -> dict[str, Any]:
@@ -52,13 +60,27 @@ def parse_shape(text: str) -> dict[str, Any]:
 
 def make_call(case: Case, device: torch.device | str, exact: bool = False) -> Call:
     """Random operands. With `exact` they are small integers, for which every order of summation agrees."""
-    lhs = _operand(case, case.m, case.lhs_scheme, device, exact)
-    rhs = _operand(case, case.n, case.scheme, device, exact).map(lambda part: part.mT)
+    batch = (case.batch,) if case.batch != 1 or case.top_k else ()
+    rows = (case.m, 1 if case.shares_rows else case.top_k) if case.top_k else (*batch, case.m)
+    lhs = _operand(case, rows, case.lhs_scheme, device, exact)
+    rhs = _operand(case, (*batch, case.n), case.scheme, device, exact).map(lambda part: part.mT)
     float_dtype = case.dtype if case.dtype in FLOATS else torch.bfloat16
     is_integer = not (case.dtype.is_floating_point or case.scheme or case.lhs_scheme)
-    bias = _values((case.n,), torch.int32 if is_integer else float_dtype, device, exact) if case.bias else None
+    bias_shape = (case.batch, case.n) if case.top_k else (case.n,)
+    bias = _values(bias_shape, torch.int32 if is_integer else float_dtype, device, exact) if case.bias else None
     out_dtype = float_dtype if case.lhs_scheme and case.scheme else None
-    return Call(lhs, rhs, Epilogue(bias=bias, activation=case.activation, out_dtype=out_dtype))
+    return Call(
+        lhs, rhs, Epilogue(bias=bias, activation=case.activation, out_dtype=out_dtype), None, _ids(case, device)
+    )
+
+
+def _ids(case: Case, device: torch.device | str) -> Tensor | None:
+    if not case.top_k:
+        return None
+    likelihoods = torch.arange(1, case.batch + 1, device=device) ** (-1.0 if case.is_skewed else 0.0)
+    return (
+        (likelihoods.new_empty(case.m, case.batch).exponential_() / likelihoods).topk(case.top_k, largest=False).indices
+    )
 
 
 def expected(call: Call) -> Tensor:
@@ -84,8 +106,8 @@ def _values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | s
     return torch.randint(-limit * dtype.is_signed, limit + 1, shape, device=device, dtype=torch.int8).to(dtype)
 
 
-def _operand(case: Case, rows: int, name: str | None, device: torch.device | str, exact: bool) -> Operand:
-    shape = (*((case.batch,) if case.batch != 1 else ()), rows, case.k)
+def _operand(case: Case, rows: tuple[int, ...], name: str | None, device: torch.device | str, exact: bool) -> Operand:
+    shape = (*rows, case.k)
     if name is None:
         return Operand(_values(shape, case.dtype, device, exact))
     scheme = Scheme.parse(name)

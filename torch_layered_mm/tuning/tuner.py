@@ -45,7 +45,7 @@ def tune(
     """Times rival plans on the current GPU. Winners are stored as they are found, and later calls use them.
 
     Args:
-        work: a model, whose linear layers are tuned, or (M, N, K) shapes.
+        work: a model, whose linear layers and experts are tuned, or (M, N, K) shapes.
         tokens: for a model, the values of M.
         dtype: for shapes, that of the dense operands. The default is bfloat16.
         scheme: for shapes, the weight's.
@@ -110,8 +110,10 @@ def search(case: Case, seconds: float, device: torch.device, measure: Callable[.
     launcher, tf32 = devices.launcher_for(device, current_backend()), allows_tf32()
     exact = make_call(case, device, exact=True)
     checked, want = check(exact), expected(exact)
-    problem = describe(exact, checked)
-    copies = timer.rotated(make_call(case, device).tensors)
+    problem, sample = describe(exact, checked), make_call(case, device)
+    if case.top_k:
+        exact, sample = (call._replace(lhs=call.lhs.by_rows()) for call in (exact, sample))
+    copies = timer.rotated(sample.tensors)
     timings: dict[Strategy, float] = {}
 
     def timed(plan: planner.Plan) -> float:
@@ -132,6 +134,8 @@ def search(case: Case, seconds: float, device: torch.device, measure: Callable[.
         for strategy in candidates(problem, best.selection):
             if time.monotonic() > start + share * seconds:
                 break
+            if problem.grouping and strategy.option_against_grouping():
+                continue
             try:
                 plan = planner.plan(problem, strategy, launcher.device, tf32)
                 if plan.strategy in timings or plan.warnings:

@@ -68,9 +68,10 @@ def _call_with_modelled_vnni(b, name, result, *arguments, call=Builder.call):
 # The file holds a count of addresses, the kernel's arguments with offsets in their place, and the tensors' memory.
 _MAIN = """
 #include <fcntl.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
-long ENTRY(long *);
+long ENTRY(long *, char *);
 int torch_parallel_for(long begin, long end, long grain, void work(long, long, void *), void *context) {
     long middle = end - begin > grain ? (begin + end) / 2 : begin;
     if (begin < middle) work(begin, middle, context);
@@ -81,7 +82,7 @@ int main(int count, char **arguments) {
     int file = open(arguments[1], O_RDWR);
     long *memory = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     for (long i = 1; i <= memory[0]; i++) memory[i] += (long)memory;
-    return 100 + ENTRY(memory + 1);
+    return 100 + ENTRY(memory + 1, (char *)memory + atol(arguments[2]));
 }
 """
 
@@ -123,7 +124,7 @@ class Qemu:
         is_encoder = len(functions) == 1
         return functools.partial(self.run, _program(*functions), *((3, (1, 2)) if is_encoder else (10, (9,))))
 
-    def run(self, program, addresses, outputs, arguments):
+    def run(self, program, addresses, outputs, arguments, ids=None):
         fields, memory, places = list(struct.unpack(f"{len(arguments) // 8}q", arguments)), bytearray(), {}
         start = 8 + len(arguments)
         for index in filter(fields.__getitem__, range(addresses)):
@@ -131,9 +132,16 @@ class Qemu:
             places[index] = start + len(memory), torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
             fields[index] += places[index][0] - storage.data_ptr()
             memory += places[index][1].tobytes()
+        ids_at = start + len(memory)
+        if ids is not None:
+            storage = self.storages[ids.value]
+            memory += (
+                torch.empty(0, dtype=torch.uint8).set_(storage)[ids.value - storage.data_ptr() :].numpy().tobytes()
+            )
         with tempfile.NamedTemporaryFile() as file:
             Path(file.name).write_bytes(struct.pack(f"{len(fields) + 1}q", addresses, *fields) + memory)
-            status = subprocess.run([ARM_TOOLS[0], "-cpu", "neoverse-n1", program, file.name]).returncode - 100
+            command = [ARM_TOOLS[0], "-cpu", "neoverse-n1", program, file.name, str(ids_at)]
+            status = subprocess.run(command).returncode - 100
             after = Path(file.name).read_bytes()
         assert status >= 0, f"the kernel crashed with {status + 100}"
         for offset, array in map(places.get, outputs):

@@ -76,7 +76,7 @@ class _Launch:
         self.names = [name for name in TENSORS if name in plan.problem.layouts()]
         self.pick = operator.itemgetter(*map(TENSORS.index, self.names))
         self.pack = struct.Struct("=" + "".join("q" if name in self.names else "8x" for name in TENSORS) + "3q").pack
-        self.constants, self.dtype = _constants(plan.problem), plan.problem.out.dtype
+        self.constants, self.dtype = constants_of(plan.problem), plan.problem.out.dtype
         self.entries: dict[int, Callable[[bytes], int]] = {}
 
     def run(self, tensors: Sequence[Any]) -> Tensor:
@@ -91,8 +91,7 @@ class _Launch:
             out = new_empty(lhs, *shape) if same_dtype else new_empty(lhs, *shape, dtype=self.dtype)
         addresses = [*map(_data_ptr, self.pick(tensors))]
         if 0 in addresses:
-            name = self.names[addresses.index(0)]
-            raise InvalidInputError(f"{name} has no memory, as its storage was freed; expected a tensor with data")
+            raise freed(self.names[addresses.index(0)])
         entry = self.entries.get(m if m <= DIRECT_ROWS else PANEL) or self._compile(m)
         status = entry(self.pack(*addresses, _data_ptr(out), m, threads.lost) + self.constants)
         return self._mend(out, status, tensors) if status else out
@@ -103,16 +102,25 @@ class _Launch:
         return self.entries.setdefault(row_count(m), compile_kernel(self.kernel, row_count(m)))
 
     def _mend(self, out: Tensor, status: int, tensors: Sequence[Any]) -> Tensor:
-        if status & NO_MEMORY:
-            raise MemoryError(f"no memory for the kernel's copy of the lhs's rows, with K = {self.plan.problem.k}")
-        return torch.where(out.isnan(), self._in_float32.run(tensors), out)  # the other outputs keep their bits
+        return mended(out, status, lambda: self._in_float32.run(tensors))
 
     @functools.cached_property
     def _in_float32(self) -> "_Launch":
         return _Launch(self.plan, self.plan.in_float32, self.out_shape, self.other_rows)
 
 
-def _constants(problem: Problem) -> bytes:
+def freed(name: str) -> InvalidInputError:
+    return InvalidInputError(f"{name} has no memory, as its storage was freed; expected a tensor with data")
+
+
+def mended(out: Tensor, status: int, in_float32: Callable[[], Tensor]) -> Tensor:
+    """The output of a kernel whose result is not 0."""
+    if status & NO_MEMORY:
+        raise MemoryError("no memory for the kernel's copy of the lhs's rows")
+    return torch.where(out.isnan(), in_float32(), out)  # the other outputs keep their bits
+
+
+def constants_of(problem: Problem) -> bytes:
     """PLAN_FIELDS, and BATCH_FIELDS for each batch dimension."""
     layouts = problem.layouts() | {"rhs": problem.rhs.loaded}
     rank, weight = len(problem.batch), layouts["rhs"]

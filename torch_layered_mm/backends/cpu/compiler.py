@@ -5,18 +5,18 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import torch
 
-from .config import EncodeConfig, KernelConfig
-from .kernels import batch, encode, epilogue, global_, rows
+from .config import DIRECT_ROWS, PANEL, EncodeConfig, KernelConfig
+from .kernels import batch, encode, epilogue, global_, groups, rows
 from .kernels.tile import INSTRUCTION_SETS
 
-Entry = Callable[[bytes], int]
+Entry = Callable[..., int]
 
 # PyTorch's names for features, and LLVM's. LLVM's own detection misses ARM's dot product.
 _FEATURES = {
@@ -82,16 +82,25 @@ class Function(NamedTuple):
 
 def functions_of(config: KernelConfig, row_count: int) -> list[Function]:
     """The last is the entry, which calls the others."""
-    layers = [
-        Function(rows.generate, (config.rows,)),
-        Function(global_.generate, (config.weight, row_count)),
-        Function(epilogue.generate, (config.epilogue,)),
-    ]
-    return [*layers, Function(batch.generate, (config.weight, batch.Layers(*(layer.name for layer in layers))))]
+    functions, names = _layers(config, [row_count])
+    return [*functions, Function(batch.generate, (config.weight, names))]
+
+
+def _layers(config: KernelConfig, row_counts: Sequence[int]) -> tuple[list[Function], batch.Layers]:
+    first, last = Function(rows.generate, (config.rows,)), Function(epilogue.generate, (config.epilogue,))
+    products = [Function(global_.generate, (config.weight, count)) for count in row_counts]
+    return [first, *products, last], batch.Layers(first.name, tuple(each.name for each in products), last.name)
 
 
 def compile_kernel(config: KernelConfig, row_count: int) -> Entry:
     return load(functions_of(config, row_count))
+
+
+def compile_grouped(config: KernelConfig, tallest: int, ids: torch.dtype) -> Entry:
+    """It has a K loop for each height of a strip up to `tallest`, and takes the address of the ids too."""
+    counts = [*range(1, DIRECT_ROWS + 1), PANEL]
+    functions, names = _layers(config, counts[: counts.index(tallest) + 1])
+    return load([*functions, Function(groups.generate, (config.weight, names, tallest, ids))])
 
 
 def compile_encoder(config: EncodeConfig) -> Entry:

@@ -63,6 +63,7 @@ class RowsConfig(NamedTuple):
     tile: TileConfig
     data: ViewConfig
     scale: ViewConfig | None
+    listed: bool  # a task's rows are those that its part of `order` lists
 
 
 class WeightConfig(NamedTuple):
@@ -84,6 +85,7 @@ class EpilogueConfig(NamedTuple):
     residual: ViewConfig | None
     out: ViewConfig
     reports_overflow: bool
+    listed: bool
 
 
 class KernelConfig(NamedTuple):

@@ -10,6 +10,7 @@ from ...plan.problem.describe import describe
 from ...quant.dtypes import dtype_name
 from . import planner
 from .config import DEPTH, PANEL, row_count
+from .grouped import tallest_strip
 
 Section = tuple[str, str]
 
@@ -20,16 +21,19 @@ def explain(call: Call, checked: CheckedCall, use_kernels: bool, compile: bool) 
         if not use_kernels:
             raise planner.NoKernelError("the backend is reference")
         plan = planner.plan(call, checked)
-        if plan.problem.m not in plan.rows:
+        if plan.m not in plan.rows:
             raise planner.NoKernelError(plan.otherwise)
     except planner.NoKernelError as reason:
         return [*sections, ("runs on", "PyTorch operations"), ("reason", str(reason))]
     sections += _kernel(plan)
     if compile:
-        from .compiler import compile_kernel
+        from .compiler import compile_grouped, compile_kernel
 
         start = time.perf_counter()
-        compile_kernel(plan.kernel, row_count(plan.problem.m))
+        if call.ids is None:
+            compile_kernel(plan.kernel, row_count(plan.m))
+        else:
+            compile_grouped(plan.kernel, tallest_strip(call.ids, plan.problem.batches), call.ids.dtype)
         sections.append(("compiled", f"in {time.perf_counter() - start:.2f} s"))
     return sections
 
@@ -37,7 +41,7 @@ def explain(call: Call, checked: CheckedCall, use_kernels: bool, compile: bool) 
 def _kernel(plan: planner.CpuPlan) -> Iterator[Section]:
     from .kernels.tile import INSTRUCTION_SETS
 
-    weight, rows = plan.kernel.weight, row_count(plan.problem.m)
+    weight, rows = plan.kernel.weight, row_count(plan.m)
     tile, isa = weight.tile, INSTRUCTION_SETS[weight.tile.instruction_set]
     multiplicand, side = dtype_name(tile.multiplicand), "lhs" if plan.transposed else "rhs"
     yield "runs on", f"a generated {tile.instruction_set} vector kernel, multiplied as {multiplicand}"

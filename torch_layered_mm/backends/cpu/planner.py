@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...call.call import Call, CheckedCall
+from ...integers import cdiv
 from ...plan.problem.describe import describe
 from ...plan.problem.problem import MAX_EXTENT, Layout, OperandLayout, Problem
 from ...quant.dtypes import E8M0, FLOAT8S, HALVES, dtype_name
@@ -46,8 +47,12 @@ class CpuPlan:
     reason: str  # for the multiplicand
     transposed: bool  # the lhs is the weight. The kernel writes float32 sums, and PyTorch applies the epilogue
     decodes_lhs: bool  # PyTorch decodes the lhs to float32 first
-    rows: range  # the values of M that it is for
+    rows: range  # the values of M that it is for, or of an expert's share of the ids
     otherwise: str  # why PyTorch takes the others
+
+    @property
+    def m(self) -> int:
+        return cdiv(self.problem.m, self.problem.batches) if self.problem.gathers_rows else self.problem.m
 
 
 @functools.cache
@@ -91,6 +96,8 @@ def plan(call: Call, checked: CheckedCall) -> CpuPlan:
         raise NoKernelError("there is nothing to multiply" if 0 in sizes else f"a size exceeds {MAX_EXTENT}")
     processor, problem = host(), describe(call, checked)
     transposed = problem.lhs.format is not None and problem.rhs.format is None
+    if problem.gathers_rows and problem.lhs.format and (transposed or not _reads_codes(problem.lhs)):
+        raise NoKernelError("the grouped kernel takes a quantized lhs only as 8-bit codes beside quantized experts")
     if transposed:
         problem = _transposed(problem)
     decodes_lhs = problem.lhs.format is not None and not _reads_codes(problem.lhs)
@@ -157,6 +164,8 @@ def _rows_of(problem: Problem, processor: "Processor", decodes_lhs: bool) -> tup
         return _ANY_ROWS, ""
     if problem.n < MIN_DENSE_COLUMNS:
         return range(0), f"a dense product with N below {MIN_DENSE_COLUMNS} would leave most of a vector idle"
+    if dtype == torch.float32 and problem.gathers_rows:
+        return range(1, FLOAT32_ROWS.stop), "PyTorch's own float32 product is as fast with this many rows an expert"
     if dtype == torch.float32:
         is_a_layer = problem.rhs.data.axes[-1].stride == 1 and problem.n * problem.k >= MIN_FLOAT32_WEIGHTS
         rows = FLOAT32_ROWS if is_a_layer and "avx2" in processor.features else range(0)
@@ -175,11 +184,11 @@ def _configure(problem: Problem, tile: TileConfig) -> KernelConfig:
     along_k, field_bits = _reader(problem, tile.format)
     ragged = problem.k * tile.format.bits % 32 != 0 and not tile.is_integer
     return KernelConfig(
-        RowsConfig(tile, views["lhs"], views.get("lhs_scale")),
+        RowsConfig(tile, views["lhs"], views.get("lhs_scale"), problem.gathers_rows),
         WeightConfig(tile, along_k, field_bits, ragged, views.get("rhs_scale"), views.get("rhs_zero")),
         EpilogueConfig(
             tile.instruction_set, views.get("alpha"), views.get("bias"), problem.activation, views.get("residual"),
-            out, reports_overflow=tile.is_integer,
+            out, reports_overflow=tile.is_integer, listed=problem.gathers_rows,
         ),
     )  # fmt: skip
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ...call.activations import ACTIVATIONS
 from ...call.call import Call, CheckedCall
+from ...call.checks import check
 from ...quant.operand import Operand
 from ...quant.windows import SLAB, Window, broadcast, spans, windows
 
@@ -34,14 +36,35 @@ def _linear(call: Call, checked: CheckedCall) -> Tensor:
     return F.linear(call.lhs.data, call.rhs.data.t(), call.epilogue.bias).contiguous()
 
 
-def run(call: Call, checked: CheckedCall) -> Tensor:
-    """Computes a checked call."""
+def run(call: Call, checked: CheckedCall, in_own_dtype: bool = False) -> Tensor:
+    """Computes a checked call. `in_own_dtype` is for each product of a grouped one."""
     if torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):
-            return run(call, checked)
+            return run(call, checked, in_own_dtype)
     if 0 in checked.out_shape:
         return call.lhs.data.new_empty(checked.out_shape, dtype=checked.out_dtype)
+    if call.ids is not None:
+        return _by_experts(call, call.ids, checked, in_own_dtype)
     return finish(_product(call, checked), call, checked)
+
+
+def _by_experts(call: Call, ids: Tensor, checked: CheckedCall, in_own_dtype: bool) -> Tensor:
+    (experts,), out = checked.batch, ids.new_zeros(checked.out_shape, dtype=checked.out_dtype)
+    lhs, rhs = call.lhs.by_rows().map(lambda part: part[None].flatten(0, -2)), call.rows_by_k("rhs")
+    in_order, order = ids.flatten().sort(stable=True)
+    hit, counts = in_order.unique_consecutive(return_counts=True)
+    for expert, rows in zip(hit.tolist(), order.split(counts.tolist()), strict=True):
+        if not 0 <= expert < experts:
+            continue
+        alpha, bias = (None if x is None else x.expand(experts, checked.n)[expert] for x in call.epilogue[:2])
+        own = Call(
+            lhs.map(operator.itemgetter(rows // (checked.m // len(lhs.data)))),
+            rhs.matrix(expert).map(Tensor.t),
+            call.epilogue._replace(alpha=alpha, bias=bias),
+            call.strategy,
+        )
+        out.view(checked.m, -1)[rows] = prepare(own, sizes := check(own), in_own_dtype)(own, sizes)
+    return out
 
 
 def finish(sums: Tensor, call: Call, checked: CheckedCall) -> Tensor:

@@ -10,18 +10,20 @@ from torch import Tensor
 
 from ...call.call import Call
 from ...call.checks import check
+from ...call.strategy import Strategy
 from ...plan.lower.quantize import quantize_launch
-from ...plan.problem.describe import describe
+from ...plan.problem.describe import describe, outer_sums
 from ...plan.problem.rows import class_of
 from ...quant.scheme import Scheme
 from . import devices
 from .planning import allows_tf32, choose_plan, plan_call
 
 
-def facts_of(tensors: Sequence[Tensor], backend: str) -> Hashable:
+def facts_of(tensors: Sequence[Tensor], backend: str, m: int | None = None) -> Hashable:
     """All that a plan, or its legality, depends on besides the tensors' layouts."""
     lhs = tensors[0]
-    facts: list[Any] = [devices.context(lhs.device, backend), (m := math.prod(lhs.shape[:-1])) and class_of(m)]
+    m = math.prod(lhs.shape[:-1]) if m is None else m
+    facts: list[Any] = [devices.context(lhs.device, backend), m and class_of(m)]
     for tensor in tensors:
         facts += tensor.device, tensor.data_ptr() & 15
     if lhs.dtype is torch.float32 or (tensors[1:] and tensors[1].dtype is torch.float32):
@@ -42,6 +44,22 @@ def prepare(call: Call, backend: str, any_rows: bool) -> Callable[[Sequence[Any]
     copies_lhs = any(copy.side == "lhs" for copy in plan.selection.copies)
     follows_m = all(launch.any_rows or launch.entry == "unpack" for launch in plan.launches)
     return launcher.bind(plan, checked.out_shape, any_rows=True) if follows_m and not copies_lhs else None
+
+
+def prepare_grouped(call: Call, backend: str) -> Callable[[Sequence[Any]], Tensor]:
+    """For every number of ids in this one's class."""
+    checked, launcher = check(call), devices.launcher_for(call.lhs.data.device, backend)
+    problem = replace(describe(call, checked), m=checked.m and class_of(checked.m))
+    return launcher.bind(choose_plan(problem, checked.strategy, launcher.device), checked.out_shape, any_rows=True)
+
+
+def prepare_outer_sums(
+    lhs: Tensor, rhs: Tensor, experts: int, out_dtype: torch.dtype, strategy: str | None, backend: str
+) -> Callable[[Sequence[Any]], Tensor]:
+    """A function of the two sorted operands and each expert's first row, for every number of rows in this class."""
+    launcher, problem = devices.launcher_for(lhs.device, backend), outer_sums(lhs, rhs, experts, out_dtype)
+    plan = choose_plan(replace(problem, k=class_of(problem.k)), Strategy.parse(strategy), launcher.device)
+    return launcher.bind(plan, problem.shape("out"))
 
 
 def prepare_encoder(

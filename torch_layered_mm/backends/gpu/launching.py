@@ -14,7 +14,7 @@ import triton
 from torch import Tensor, empty
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...call.call import TENSORS
+from ...call.call import GROUPED_TENSORS, TENSORS
 from ...errors import UnavailableError
 from ...kernels import entries
 from ...plan.lower.config import Sizes
@@ -60,13 +60,15 @@ class Launcher(abc.ABC):
         return [(self.step(launch, virtual), pick(launch), _extent(launch, any_rows)) for launch in launches]
 
     def bind(self, plan: Plan, out_shape: tuple[int, ...], any_rows: bool = False) -> Callable[[Sequence[Any]], Tensor]:
-        """With `any_rows`, the output has the rows of the lhs, which are at most the plan's."""
-        steps = self.steps(plan.launches, ("out", *plan.buffers, *TENSORS), any_rows=any_rows)
+        """With `any_rows`, the output has the rows of the lhs, or the ids, which are at most the plan's."""
+        names = GROUPED_TENSORS if plan.problem.grouping else TENSORS
+        steps = self.steps(plan.launches, ("out", *plan.buffers, *names), any_rows=any_rows)
+        shaper, axes = (names.index("ids"), slice(None)) if plan.problem.grouping else (0, slice(-1))
         run, device, out_dtype, columns = self.run, self.torch_device, plan.problem.out.dtype, out_shape[-1:]
         buffers = tuple(plan.buffers.values())
 
         def call(tensors: Sequence[Any]) -> Tensor:
-            rows = tensors[0].shape[:-1] if any_rows else ()
+            rows = tensors[shaper].shape[axes] if any_rows else ()
             out = empty((*rows, *columns) if any_rows else out_shape, dtype=out_dtype, device=device)
             pool = [None, out]
             for size, dtype, _ in buffers:  # fresh for each call, so that streams and captured graphs share nothing
@@ -143,13 +145,15 @@ def _extent(launch: Launch, any_rows: bool) -> Callable[[int], Extent]:
     fixed = launch.grid, launch.sizes, launch.strides
     if not any_rows or launch.any_rows is None:
         return lambda m: fixed
-    (programs, most), block, (_, *sizes) = launch.any_rows, launch.config.batch.block_m, launch.sizes
+    (programs, most, rows, spare), (_, *sizes) = launch.any_rows, launch.sizes
+    block = rows or launch.config.batch.block_m
+    padding = (spare + 1) * block - 1
 
     def extent(m: int) -> Extent:
         strides = launch.strides
         for slot in launch.m_strides:
             strides = (*strides[:slot], m, *strides[slot + 1 :])
-        return (min((m + block - 1) // block * programs, most), 1, 1), Sizes(m, *sizes), strides
+        return (min((m + padding) // block * programs, most), 1, 1), Sizes(m, *sizes), strides
 
     return extent
 

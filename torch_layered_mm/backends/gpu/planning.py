@@ -29,11 +29,11 @@ def choose_plan(problem: Problem, strategy: Strategy, device: Device) -> Plan:
         strategy = replace(strategy, precision=None)
     if strategy == Strategy(precision=strategy.precision) and problem.writer is None:
         tuned = tuning_table.look_up(device, tuning_table.key(problem, strategy.precision, tf32))
-        if tuned is None and 1 < problem.m <= 4:  # 0.1.0 tuned these with M = 8
+        if tuned is None and 1 < problem.m <= 4 and not problem.grouping:  # 0.1.0 tuned these with M = 8
             tuned = tuning_table.look_up(device, tuning_table.key(problem, strategy.precision, tf32, m=8))
         # The table doesn't tell alignments apart, so its choice may not suit this call.
         with contextlib.suppress(LayeredError):
-            if tuned is not None:
+            if tuned is not None and not (problem.grouping and tuned.option_against_grouping()):
                 chosen = plan(problem, replace(tuned, precision=strategy.precision), device, tf32)
                 if not chosen.warnings:
                     return replace(chosen, reason="it won in the tuning table")

@@ -32,7 +32,7 @@ _lock = threading.Lock()
 def key(problem: Problem, precision: str | None, allow_tf32: bool, m: int | None = None) -> str:
     """The class of a problem. It is part of the stored format."""
     m = m or planning_m(problem, Strategy())
-    parts = [f"{ceil_power_of_two(problem.batches)}x{ceil_power_of_two(m)}x{problem.n}x{problem.k}"]
+    parts = [f"{ceil_power_of_two(problem.busy_batches)}x{ceil_power_of_two(m)}x{problem.n}x{problem.k}"]
     for name in ("lhs", "rhs"):
         side = problem.side(name)
         value = side.label
@@ -41,6 +41,7 @@ def key(problem: Problem, precision: str | None, allow_tf32: bool, m: int | None
         elif side.data.dtype == torch.float32:
             value += "-" + (precision or ("tf32" if allow_tf32 else "ieee"))
         parts.append(f"{value}:rows" if problem_line(problem, name).axis == -2 else value)
+    parts += [f"grouped-{problem.grouping.axis}"] if problem.grouping else []
     return " ".join(parts + ([problem.activation] if problem.activation else []))
 
 

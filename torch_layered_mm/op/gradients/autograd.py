@@ -1,4 +1,4 @@
-"""The operator's Autograd kernel.
+"""The operators' Autograd kernel, and `mm`'s function.
 
 `torch.library.register_autograd` costs four times as much a call, and turns forward-mode tangents into zeros.
 """
@@ -21,32 +21,34 @@ from . import derivatives
 _PLAIN = {torch_private.key_set(key).raw_repr() for key in ("CPU", "CUDA")}
 
 
-def _autograd(keys: Any, *tensors: Any, **options: Any) -> Tensor:
-    if (
-        not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors))
-        and not in_dual_level()
-    ):
-        return _below_autograd(keys, tensors, options)
-    if not torch_private.in_transform():
-        return _apply(functools.partial(_below_autograd, keys), options, *tensors)
+def register(operator: Any, execute: Callable[..., Tensor], function: Any) -> None:
+    """`function` is applied to what runs the call, its options and its tensors."""
 
-    # `apply` turns both modes off, but an outer `torch.func` transform has yet to see this call.
-    backward_mode, forward_mode = torch.is_grad_enabled(), torch_private.is_forward_grad_enabled()
+    def below_autograd(keys: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+        keys = keys & AFTER_AUTOGRAD
+        if keys.raw_repr() in _PLAIN:
+            return execute(*tensors, **options)  # saves a second trip through the dispatcher
+        with BelowAutograd():
+            return operator.redispatch(keys, *tensors, **options)
 
-    def run(*args: Any) -> Tensor:
-        with torch.set_grad_enabled(backward_mode), torch_private.set_forward_grad_enabled(forward_mode):
-            return _below_autograd(keys, *args)
+    def kernel(keys: Any, *tensors: Any, **options: Any) -> Tensor:
+        is_tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+        if not is_tracked and not in_dual_level():
+            return below_autograd(keys, tensors, options)
+        if not torch_private.in_transform():
+            return function.apply(functools.partial(below_autograd, keys), options, *tensors)
 
-    with torch_private.allow_single_level():
-        return _apply(run, options, *tensors)
+        # `apply` turns both modes off, but an outer `torch.func` transform has yet to see this call.
+        backward_mode, forward_mode = torch.is_grad_enabled(), torch_private.is_forward_grad_enabled()
 
+        def run(*args: Any) -> Tensor:
+            with torch.set_grad_enabled(backward_mode), torch_private.set_forward_grad_enabled(forward_mode):
+                return below_autograd(keys, *args)
 
-def _below_autograd(keys: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-    keys = keys & AFTER_AUTOGRAD
-    if keys.raw_repr() in _PLAIN:
-        return backends.execute(*tensors, **options)  # saves a second trip through the dispatcher
-    with BelowAutograd():
-        return MM.redispatch(keys, *tensors, **options)
+        with torch_private.allow_single_level():
+            return function.apply(run, options, *tensors)
+
+    library.impl(operator, kernel, "Autograd", with_keyset=True)
 
 
 class LayeredMm(torch_private.SingleLevelFunction):  # type: ignore[name-defined]
@@ -86,5 +88,4 @@ class LayeredMm(torch_private.SingleLevelFunction):  # type: ignore[name-defined
             return derivatives.tangent(Call.of(*primals, **ctx.options), given, *ctx.out)
 
 
-_apply = LayeredMm.apply  # type: ignore[attr-defined]
-library.impl("mm", _autograd, "Autograd", with_keyset=True)
+register(MM, backends.execute, LayeredMm)

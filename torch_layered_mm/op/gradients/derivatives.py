@@ -68,7 +68,7 @@ def gradients(
 ) -> dict[str, Tensor]:
     """The gradient of each wanted input. `out` is given if `needs` asks for it."""
     for name in wanted:
-        _check_differentiable(name, layouts[name].dtype)
+        check_differentiable(name, layouts[name].dtype)
     call = call._replace(strategy=backward_strategy(call.strategy))
     dtype = wide(grad.dtype, layouts["lhs"].dtype, layouts["rhs"].dtype)
     grads = {}
@@ -81,10 +81,10 @@ def gradients(
     if wanted <= {"residual"}:
         return grads
 
-    product = _product(call, dtype) if "alpha" in wanted else None
+    product = bare_product(call, dtype) if "alpha" in wanted else None
     if call.epilogue.activation is not None:
         backward = ACTIVATIONS[call.epilogue.activation].backward
-        grad = backward(grad.to(dtype), _sum(call, dtype, product)) if out is None else backward(grad, out)
+        grad = backward(grad.to(dtype), activation_input(call, dtype, product)) if out is None else backward(grad, out)
     unbroadcast("bias", grad)
     if product is not None:
         unbroadcast("alpha", grad * product)
@@ -125,7 +125,7 @@ def gradients(
 def tangent(call: Call, tangents: Mapping[str, Tensor], out_shape: torch.Size, out_dtype: torch.dtype) -> Tensor:
     """The output's tangent. The product is linear in each operand, in each scale and in each zero."""
     for name, part in tangents.items():
-        _check_differentiable(name, part.dtype)
+        check_differentiable(name, part.dtype)
     dtype = wide(out_dtype, call.lhs.data.dtype, call.rhs.data.dtype)
     terms = []
     for side, parts in _PARTS.items():
@@ -133,21 +133,29 @@ def tangent(call: Call, tangents: Mapping[str, Tensor], out_shape: torch.Size, o
             changed = {name: tangents[name]}
             if name == NAMES[side].zero:
                 changed[side] = torch.zeros_like(call.tensor(side))
-            terms.append(_sum(call.with_arguments(bias=None, **changed), dtype))
+            terms.append(activation_input(call.with_arguments(bias=None, **changed), dtype))
     if "alpha" in tangents:
-        terms.append(_sum(call.with_arguments(bias=None, alpha=tangents["alpha"]), dtype))
+        terms.append(activation_input(call.with_arguments(bias=None, alpha=tangents["alpha"]), dtype))
     if "bias" in tangents:
-        terms.append(tangents["bias"].to(dtype))
+        terms.append(tangents["bias"].to(dtype) if call.ids is None else for_each_id(tangents["bias"].to(dtype), call))
 
     if terms and call.epilogue.activation is not None:
-        y = _sum(call, dtype)
+        y = activation_input(call, dtype)
         terms = [ACTIVATIONS[call.epilogue.activation].tangent(sum(terms[1:], terms[0]).expand_as(y), y)]
     if "residual" in tangents:
         terms.append(tangents["residual"].to(dtype))
     return sum(terms[1:], terms[0]).expand(out_shape).to(out_dtype).contiguous()
 
 
-def _check_differentiable(name: str, dtype: torch.dtype) -> None:
+def for_each_id(term: Tensor, call: Call) -> Tensor:
+    """A grouped product's bias or alpha, as it broadcasts to the product. An id of no expert gets zeros."""
+    assert call.ids is not None
+    experts = call.rhs.data.shape[0]
+    rows = torch.atleast_1d(term).expand(experts, -1)[call.ids.clamp(0, experts - 1)]
+    return torch.where(((call.ids >= 0) & (call.ids < experts)).unsqueeze(-1), rows, 0)
+
+
+def check_differentiable(name: str, dtype: torch.dtype) -> None:
     if dtype not in FLOATS:
         raise UnavailableError(
             f"{name} has dtype {dtype}, which has no gradient; expected it detached, or in float64, float32, float16 "
@@ -160,11 +168,11 @@ def _facing(side: str, grad: Tensor) -> Tensor:
     return grad if side == "lhs" else grad.mT
 
 
-def _product(call: Call, dtype: torch.dtype) -> Tensor:
-    return _sum(call.with_arguments(bias=None, alpha=None), dtype)
+def bare_product(call: Call, dtype: torch.dtype) -> Tensor:
+    return activation_input(call.with_arguments(bias=None, alpha=None), dtype)
 
 
-def _sum(call: Call, dtype: torch.dtype, product: Tensor | None = None) -> Tensor:
+def activation_input(call: Call, dtype: torch.dtype, product: Tensor | None = None) -> Tensor:
     """The activation's input, from the product if that is at hand."""
     alpha, bias = call.epilogue.alpha, call.epilogue.bias
     if product is not None and alpha is not None:

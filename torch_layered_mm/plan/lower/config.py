@@ -13,6 +13,7 @@ class AxisConfig(NamedTuple):
     covers: int  # as in `Axis`
     slot: int  # where the kernel's `strides` argument has this axis's stride
     whole_tiles: bool = False  # no tile reaches past the end, so no mask is needed
+    listed: bool = False  # a tile's positions are a vector of any, in place of a range
 
     @property
     def is_contiguous(self) -> bool:
@@ -128,6 +129,7 @@ class BatchConfig(NamedTuple):
     flatten: bool = False  # fuse the loop over blocks with the K loop, so that loads run ahead across blocks
     specialize: bool = False
     dependent: bool = False  # it may start while the launch before it still runs
+    bins: int = 0  # in which a grouped product's ids were sorted, if they were
 
 
 class MatmulConfig(NamedTuple):
@@ -141,6 +143,12 @@ class ReduceConfig(NamedTuple):
     batch: BatchConfig
     epilogue: EpilogueConfig
     offsets: torch.dtype
+
+
+class SortConfig(NamedTuple):
+    name: str
+    batch: BatchConfig  # `block_m` ids are sorted at a time
+    rows: int  # in a block of the product
 
 
 class UnpackConfig(NamedTuple):
@@ -164,7 +172,7 @@ class QuantizeConfig(NamedTuple):
     largest_value: float  # of the dtype that is quantized
 
 
-KernelConfig = MatmulConfig | ReduceConfig | UnpackConfig | QuantizeConfig
+KernelConfig = MatmulConfig | ReduceConfig | SortConfig | UnpackConfig | QuantizeConfig
 
 
 class Sizes(NamedTuple):

@@ -31,6 +31,8 @@ class AnyRows(NamedTuple):
 
     programs: int  # for each block of rows
     most: int = 2**31 - 1  # programs in all
+    rows: int | None = None  # in a block, if not the config's
+    spare: int = 0  # blocks of rows besides those
 
 
 class Launch(NamedTuple):
@@ -65,8 +67,8 @@ def offset_dtype(largest_offset: int) -> torch.dtype:
 class Binder:
     """Collects the run-time strides of one launch, and what the line sizes promise about them."""
 
-    def __init__(self, batch: tuple[int, ...], offsets: torch.dtype) -> None:
-        self.offsets = offsets
+    def __init__(self, batch: tuple[int, ...], offsets: torch.dtype, lists_rows: bool = False) -> None:
+        self.offsets, self.lists_rows = offsets, lists_rows
         self.strides = list(batch) or [1]  # never empty, for the sake of Triton's launchers
         self.stride_divisors = [1] * len(self.strides)
         self.size_divisors = dict.fromkeys(Sizes._fields, 1)
@@ -94,6 +96,7 @@ class Binder:
                 self.strides.append(stride if shape[index] > block else 0)  # an unused stride may be any size
                 self.stride_divisors.append(size)
         *batch, row, col = configs
+        row = row._replace(listed=self.lists_rows and sizes[0] == "m")
         return ViewConfig(tuple(batch), row, col, self.offsets, packed)
 
     def divides(self, size: str, divisor: int) -> None:

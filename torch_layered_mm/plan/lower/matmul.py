@@ -9,7 +9,7 @@ from ..problem.problem import OperandLayout
 from ..select import hypercube
 from ..select.resources import epilogue_pieces, max_registers
 from ..select.selection import Selection
-from . import split_k
+from . import grouping, split_k
 from .config import BatchConfig, GlobalConfig, MatmulConfig, ScaledConfig, TileConfig
 from .epilogue import epilogue_config, with_tma_store
 from .launch import AnyRows, Binder, Launch, offset_dtype
@@ -24,7 +24,7 @@ def matmul_launches(selection: Selection) -> tuple[Launch, ...]:
     problem = selection.problem
     spans = [layout.span(problem.shape(name)) for name, layout in problem.layouts().items()]
     spans += [buffer.elements for buffer in split_k.buffers(selection).values()]
-    binder = Binder(problem.batch, offset_dtype(max(spans)))
+    binder = Binder(problem.batch, offset_dtype(max(spans)), problem.gathers_rows)
 
     left, right = (operand_config(selection, operand, binder) for operand in selection.operands)
     if not any(decodes_zero_code(operand.side) for operand in selection.operands):
@@ -49,10 +49,16 @@ def matmul_launches(selection: Selection) -> tuple[Launch, ...]:
     )
     config = MatmulConfig(_name(selection), _batch(selection), block)
     sizes, names = split_k.sizes_of(selection), (*NAMES["lhs"].tensors, *NAMES["rhs"].tensors, *TERMS, "out")
-    matmul = binder.launch("matmul", config, names, sizes, hypercube.grid(selection), selection.warps)
+    entry = "matmul"
+    if problem.grouping:
+        entry, routing = grouping.bind(problem, binder)
+        names = (*routing, *names)
+    matmul = binder.launch(entry, config, names, sizes, hypercube.grid(selection), selection.warps)
     # Told no limit, ptxas sometimes spills a few bytes to reach a round number of registers.
     has_limit = selection.device.capabilities.has_register_limit and not selection.algorithm.reader.is_specialized
     matmul = matmul._replace(stages=selection.stages, max_registers=max_registers(selection) if has_limit else None)
+    if problem.grouping:
+        return grouping.launches(selection, matmul)
     if config.batch.flat_grid and config.batch.partition == 1:
         rows = AnyRows(cdiv(problem.n, selection.block[1]) * selection.split_k)
         is_persistent = selection.cube_count == "sm"
@@ -98,10 +104,12 @@ def _batch(selection: Selection) -> BatchConfig:
         flatten=selection.flatten,
         specialize=selection.algorithm.reader.is_specialized,
         dependent=selection.dependent_launch,
+        bins=grouping.bins(selection.problem),
     )
 
 
 def _name(selection: Selection) -> str:
     problem = selection.problem
     parts = [selection.algorithm.name, problem.lhs.label, problem.rhs.label, "x".join(map(str, selection.block))]
-    return "_".join(["layered_mm", *parts, *filter(None, [problem.activation if selection.has_epilogue else None])])
+    operator = "layered_gather_mm" if problem.gathers_rows else "layered_outer" if problem.grouping else "layered_mm"
+    return "_".join([operator, *parts, *filter(None, [problem.activation if selection.has_epilogue else None])])

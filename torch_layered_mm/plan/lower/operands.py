@@ -35,7 +35,8 @@ def operand_config(selection: Selection, operand: Tiled, binder: Binder) -> Oper
 
     # M is left out, since it changes from call to call. A prefetch reaches one step past the end.
     whole_rows = name == "rhs" and shape[-2] % rows == 0
-    whole_steps = shape[-1] % selection.depth == 0 and not selection.options.prefetches
+    has_fixed_k = selection.problem.gathers_rows or not selection.problem.grouping
+    whole_steps = has_fixed_k and shape[-1] % selection.depth == 0 and not selection.options.prefetches
     views = {part: _unmasked(getattr(reader, part), whole_rows, whole_steps) for part in OPERAND_PARTS}
     if reader.transposed:
         views["data"] = _unmasked(reader.data, whole_steps, whole_rows)

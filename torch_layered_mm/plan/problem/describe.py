@@ -3,16 +3,20 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...call.activations import sums_per_output
-from ...call.call import Call, CheckedCall
+from ...call.call import Call, CheckedCall, ids_per_row
+from ...quant.dtypes import wide
 from ...quant.operand import Operand
-from .problem import ALIGNMENT, MAX_EXTENT, WHOLE, Axis, Layout, OperandLayout, Problem, owner_of
+from .problem import ALIGNMENT, MAX_EXTENT, WHOLE, Axis, Grouping, Layout, OperandLayout, Problem, owner_of
 
 
 def describe(call: Call, checked: CheckedCall) -> Problem:
     """The problem of a checked call."""
+    if call.ids is not None:
+        return _grouped(call, call.ids, checked)
     batch, m, n, k = checked.batch, checked.m, checked.n, checked.k
     out_shape = (*batch, m, n // sums_per_output(call.epilogue.activation))
 
@@ -39,6 +43,45 @@ def describe(call: Call, checked: CheckedCall) -> Problem:
         activation=call.epilogue.activation,
     )  # fmt: skip
     return _merge_batches(problem)
+
+
+def _grouped(call: Call, ids: Tensor, checked: CheckedCall) -> Problem:
+    """The lhs is described as `Operand.by_rows` lays it out, so that the layouts hold for any number of ids."""
+    batch, n, k, share = checked.batch, checked.n, checked.k, ids_per_row(call.lhs.data, ids)
+
+    def by_rows(part: Tensor, covers: int) -> Layout:
+        width = part.shape[-1] if part.dim() else 1
+        along_k = Axis(covers, 1) if part is call.lhs.data or width > 1 else WHOLE
+        return Layout(part.dtype, (WHOLE, Axis(share or 1, width if share else 0), along_k))
+
+    def term(tensor: Tensor | None) -> Layout | None:
+        return None if tensor is None else _layout(tensor.unsqueeze(-2) if tensor.dim() else tensor, (*batch, 2, n))
+
+    (data, *factors), scheme = call.lhs.tensors, call.lhs.scheme
+    beside: Any = (by_rows(part, scheme.block[-1]) if scheme and part is not None else None for part in factors)
+    lhs = OperandLayout(by_rows(data, scheme.num_quants(data.dtype) if scheme else 1), *beside)
+    return Problem(
+        batch, checked.m, n, k,
+        lhs=lhs._replace(format=scheme and scheme.format),
+        rhs=_side(call.rows_by_k("rhs"), (*batch, n, k)),
+        out=Layout(checked.out_dtype, (WHOLE, Axis(1, checked.out_shape[-1]), Axis(1, 1))),
+        sum_dtype=checked.sum_dtype,
+        epilogue_dtype=checked.epilogue_dtype,
+        alpha=term(call.epilogue.alpha),
+        bias=term(call.epilogue.bias),
+        activation=call.epilogue.activation,
+        grouping=Grouping("m", ids.dtype),
+    )  # fmt: skip
+
+
+def outer_sums(lhs: Tensor, rhs: Tensor, experts: int, out_dtype: torch.dtype) -> Problem:
+    """lhs.T @ rhs over each expert's range of their rows. An operand's batch is the first row of that range."""
+    (k, m), n, dtype = lhs.shape, rhs.shape[1], wide(lhs.dtype)
+    left, right = (
+        OperandLayout(Layout(x.dtype, (Axis(1, x.stride(0)), Axis(1, 1), Axis(1, x.stride(0))))) for x in (lhs, rhs)
+    )
+    out = Layout.contiguous(out_dtype, (experts, m, n))
+    return Problem((experts,), m, n, k, left, right, out, dtype, dtype, grouping=Grouping("k"))
 
 
 def _layout(tensor: Tensor, shape: tuple[int, ...], blocks: tuple[int, ...] | None = None) -> Layout:

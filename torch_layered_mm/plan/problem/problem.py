@@ -96,6 +96,13 @@ class OperandLayout(NamedTuple):
         return self.scale.axes[-1].covers if self.scale else 0
 
 
+class Grouping(NamedTuple):
+    """Each batch is an expert, and has only some positions of one axis, which are known when the kernel runs."""
+
+    axis: str  # "m": the rows whose id it is. "k": a range of K, in the gradient of its weight
+    ids: torch.dtype = torch.int32
+
+
 @dataclass(frozen=True)
 class Problem:
     batch: tuple[int, ...]
@@ -112,6 +119,7 @@ class Problem:
     residual: Layout | None = None
     activation: str | None = None
     writer: Virtual | None = None
+    grouping: Grouping | None = None
 
     def __post_init__(self) -> None:
         for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("the number of batches", self.batches)):
@@ -121,6 +129,14 @@ class Problem:
     @property
     def batches(self) -> int:
         return math.prod(self.batch)
+
+    @property
+    def gathers_rows(self) -> bool:
+        return self.grouping is not None and self.grouping.axis == "m"
+
+    @property
+    def busy_batches(self) -> int:
+        return min(self.batches, self.m) if self.gathers_rows else self.batches
 
     @property
     def sums_per_output(self) -> int:
@@ -139,6 +155,9 @@ class Problem:
         return self.batches * self.m * self.n == 0
 
     def __str__(self) -> str:
+        if self.gathers_rows:
+            sizes = f"{self.m} ids among {self.batches} experts, N={self.n} K={self.k}"
+            return f"grouped product, {sizes}, to {dtype_name(self.out.dtype)}"
         batch = f", batch {self.batch}" if self.batch else ""
         return f"{self.kind}, M={self.m} N={self.n} K={self.k}{batch}, to {dtype_name(self.out.dtype)}"
 

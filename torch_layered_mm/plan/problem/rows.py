@@ -1,7 +1,7 @@
 """Classes of M. Every M of a class has one plan, so that a server neither plans nor compiles under load."""
 
 from ...call.strategy import Strategy
-from ...integers import ceil_power_of_two
+from ...integers import cdiv, ceil_power_of_two
 from .problem import MAX_EXTENT, Problem
 
 INVARIANT_M = 64
@@ -28,6 +28,9 @@ def planning_m(problem: Problem, forced: Strategy) -> int:
     """The M to choose a block for. 320 shares the kernel of 256."""
     if forced.batch_invariant:
         return INVARIANT_M
-    if forced.multi_row and problem.m > 320:  # `adaptive` counts the blocks of this very M
+    if forced.multi_row and problem.m > 320 and not problem.gathers_rows:  # `adaptive` counts this very M's blocks
         return problem.m
-    return 256 if (top := class_of(problem.m)) == 320 else top
+    top = class_of(problem.m)
+    if problem.gathers_rows:  # an expert's share, and more than one row as soon as two ids are likely to meet
+        top = class_of(max(cdiv(top, problem.batches), min(top, 1 + 8 * (top - 1) // problem.batches, 2)))
+    return 256 if top == 320 else top

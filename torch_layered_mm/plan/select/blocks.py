@@ -61,7 +61,7 @@ def first_guess(
         return Guess(block, warps, 4, "bound by memory: K is split among a block's warps, so one launch does it", warps)
     if min(m, problem.n) <= THIN and not algorithm.reader.is_specialized:
         return _thin(m, problem, device, dtypes)
-    batches = 1 if forced.batch_invariant else problem.batches
+    batches = 1 if forced.batch_invariant else problem.busy_batches
     return _general(m, batches, problem, device, algorithm, dtypes, precision)
 
 
@@ -120,8 +120,10 @@ def _warp_split(
     is_free = not (
         forced.warps or forced.x_swap is False or (forced.split_k or 1) > 1 or algorithm.reader.has_descriptors
     )
-    blocks = problem.batches * cdiv(problem.n, WARP_SPLIT_ROWS) / device.multiprocessors
-    if not (is_decode and is_free and device.capabilities.has_batched_dot and dtypes.lhs.itemsize <= 2) or blocks < 0.7:
+    blocks = problem.busy_batches * cdiv(problem.n, WARP_SPLIT_ROWS) / device.multiprocessors
+    if not (is_decode and is_free and device.capabilities.has_batched_dot and dtypes.lhs.itemsize <= 2):
+        return 1
+    if blocks < 0.7 and not problem.grouping:  # K is better split among blocks
         return 1
     wide_blocks = 2 if problem.rhs.bits <= 4 and device.shared_bytes > 128 * KIB else 1  # that fit, with 8 warps each
     return 1 if problem.k < 512 else 8 if blocks <= wide_blocks and problem.k >= 2048 else 4
@@ -177,7 +179,7 @@ def _general(
     def cost(shape: tuple[int, int]) -> float:
         """Waves of blocks, times a block's arithmetic and loads. Where blocks are few, K is split among the idle."""
         blocks = max(batches, 1) * cdiv(m, shape[0]) * cdiv(problem.n, shape[1])
-        splits = general_split(m, problem, blocks, device.multiprocessors)
+        splits = 1 if problem.grouping else general_split(m, problem, blocks, device.multiprocessors)
         partials = 0 if splits == 1 else PARTIAL_COST * shape[0] * shape[1]
         loads = sum(LOAD_COST * rows * (3 if side.format else 1) for rows, side in zip(shape, sides, strict=True))
         work = (shape[0] * shape[1] + loads) * problem.k / splits + partials

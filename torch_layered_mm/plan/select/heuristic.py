@@ -67,7 +67,7 @@ def infer(
         selection = _legal_block(selection, forced)
     selection = replace(selection, split_k=forced.split_k or 1, scaling=forced.x_scaling or _scaling(selection))
     selection = _fit_shared_memory(selection, forced)
-    if not (forced.split_k or forced.batch_invariant or forced.x_tma_store):
+    if not (forced.split_k or forced.batch_invariant or forced.x_tma_store or problem.grouping):
         selection = replace(selection, split_k=split_count(class_of(problem.m), selection))
     if not (forced.stages or forced.batch_invariant or device.capabilities.stages):
         selection = _spend_idle_memory(m, selection)

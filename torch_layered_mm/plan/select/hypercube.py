@@ -12,6 +12,7 @@ Grid = tuple[int, int, int]
 
 MAX_BLOCKS = 2**30  # block numbers are 32-bit
 MAX_GRID_YZ = 65535
+UNSORTED_IDS = 64  # up to here each block reads all the ids, a bit for each, and finds its own rows
 
 
 def checked_count(blocks: int) -> int:
@@ -25,6 +26,8 @@ def checked_count(blocks: int) -> int:
 def grid(selection: Selection) -> Grid:
     problem = selection.problem
     rows, cols = cdiv(problem.m, selection.block[0]), cdiv(problem.n, selection.block[1])
+    if problem.gathers_rows:
+        return checked_count(slots(selection) * cols), 1, 1
     layers = problem.batches * selection.split_k
     runs = cdiv(checked_count(rows * cols * layers), selection.options.partition)
     if selection.cube_count == "flattened":
@@ -44,6 +47,12 @@ def grid(selection: Selection) -> Grid:
             f"{MAX_GRID_YZ}; use cube_count=flattened",
         )
     return cdiv(length, selection.options.partition), lines, layers
+
+
+def slots(selection: Selection) -> int:
+    """The most blocks of rows that a grouped product can have. Ids that are out of range count as one more expert."""
+    ids, busy = selection.problem.m, min(selection.problem.m, selection.problem.batches + 1)
+    return ids if ids <= UNSORTED_IDS else busy + (ids - busy) // selection.block[0]
 
 
 def is_looped(selection: Selection) -> bool:

@@ -24,7 +24,7 @@ def epilogue_pieces(selection: Selection) -> int:
 def block_count_of(m: int, selection: Selection) -> int:
     """Of the output."""
     problem = selection.problem
-    return max(problem.batches * cdiv(m, selection.block[0]) * cdiv(problem.n, selection.block[1]), 1)
+    return max(problem.busy_batches * cdiv(m, selection.block[0]) * cdiv(problem.n, selection.block[1]), 1)
 
 
 def blocks_per_sm(selection: Selection) -> int:
@@ -99,8 +99,9 @@ def shared_bytes(selection: Selection) -> int:
         beside = 0
         if selection.scaling_of(operand.side) in ("product", "operand", "native") or operand.side.zero:
             for layout in filter(None, (operand.side.scale, operand.side.zero)):
-                tile = zip((operand.rows, selection.depth), layout.axes[-2:], strict=True)
-                entries = math.prod(cdiv(size, axis.covers or size) for size, axis in tile)
+                rows, depth = (axis.covers for axis in layout.axes[-2:])
+                rows = 1 if selection.problem.gathers_rows and operand.name == "lhs" else rows or operand.rows
+                entries = cdiv(operand.rows, rows) * cdiv(selection.depth, depth or selection.depth)
                 beside += max(4 * selection.threads, layout.dtype.itemsize * entries)
         loop += steps_in_flight(selection) * (step_bytes(selection, operand) + beside)
         stays_in_registers = (

@@ -50,6 +50,8 @@ def is_worth_unpacking(
     m: int, problem: Problem, device: Device, algorithm: Algorithm, register: torch.dtype, forced: Strategy
 ) -> bool:
     """`register` is the dtype in which the tile would take the operands as they are."""
+    if problem.grouping:  # most experts may have no rows
+        return False
     if algorithm.reader.is_specialized and register.itemsize > 1:
         return True
     # Options that shape the unpacking loop show that the caller wants that loop.

@@ -184,8 +184,8 @@ def _check_descriptors(selection: Selection) -> None:
             f"{name} needs the tensor memory accelerator of sm90 and later, which {selection.device.name} "
             "lacks; use double_buffering",
         )
-    if problem.writer or problem.k == 0:
-        cause = "a virtual operand" if problem.writer else "K = 0"
+    if problem.writer or problem.grouping or problem.k == 0:
+        cause = "a virtual operand" if problem.writer else "an expert's rows" if problem.grouping else "K = 0"
         raise Refusal(InvalidConfigError, f"{name} has no descriptor for {cause}; use double_buffering")
     if max(selection.block) > MAX_DESCRIPTOR_BOX:
         raise Refusal(

@@ -1,6 +1,7 @@
 """Generates the CPU kernels as LLVM IR. The functions here run once, at compile time, and write the code.
 
     batch.py        threads; which rows and columns each one computes
+    groups.py       the same for a grouped product
       rows.py         copies rows of the lhs into records, in the multiplicand's type
       global_.py      the K loop
         readers.py      brings a stage of the weight's codes into words, one column in each lane

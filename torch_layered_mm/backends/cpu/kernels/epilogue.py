@@ -6,14 +6,14 @@ from .activations import ON_VECTORS
 from .builder import F32, I32, Builder, Value, vector
 from .numbers import from_float32
 from .tile import INSTRUCTION_SETS
-from .views import View, begin_task
+from .views import View, begin_task, row_at
 
 
 def generate(name: str, config: EpilogueConfig) -> Builder:
     b, isa = Builder(), INSTRUCTION_SETS[config.instruction_set]
     call, task = begin_task(b, name)
     n, rows, totals = call["n"], task["rows"], task["totals"]
-    first_row, first_column, columns = task["first_row"], task["first_column"], task["columns"]
+    first_column, columns = task["first_column"], task["columns"]
     gate = sums_per_output(config.activation)
     count = isa.lanes * gate
 
@@ -24,7 +24,7 @@ def generate(name: str, config: EpilogueConfig) -> Builder:
     out = View(config.out, call, task, axis=1, size=n // gate)
     seen = [b.constant(vector(F32, count), 0)]  # NaN once a sum is not finite
     with b.loop(0, rows, carried=seen) as index, b.loop(0, columns, count, seen) as offset:
-        row, column = first_row + index, first_column + offset
+        row, column = row_at(task, index, config.listed), first_column + offset
         place = (offset // isa.columns * rows + index) * isa.columns + offset % isa.columns
         y = b.load(vector(F32, count), totals + 4 * place)
         if config.reports_overflow:

@@ -14,7 +14,7 @@ from ..config import DEPTH, RowsConfig, TileConfig
 from .builder import F32, I32, Builder, Value, vector
 from .numbers import stored_type
 from .stage import integers_of, order_of
-from .views import View, begin_task
+from .views import View, begin_task, row_at
 
 SCALE, SUM, START = 0, 4, 8  # offsets in a span's header
 _HEADER = 12
@@ -33,7 +33,7 @@ def header_at(record: Value, offset: Value, tile: TileConfig) -> Value:
 def generate(name: str, config: RowsConfig) -> Builder:
     b, tile = Builder(), config.tile
     call, task = begin_task(b, name)
-    k, first_row, rows, records = call["k"], task["first_row"], task["rows"], task["records"]
+    k, rows, records = call["k"], task["rows"], task["records"]
     data = View(config.data, call, task, axis=1, size=k)
     scales = config.scale and View(config.scale, call, task, axis=1, size=k)
     count = math.gcd(tile.span, config.scale.blocks[1] if config.scale else 0)
@@ -41,10 +41,10 @@ def generate(name: str, config: RowsConfig) -> Builder:
 
     with b.loop(0, k, DEPTH) as k0, b.loop(0, rows) as row, b.loop(0, DEPTH, count) as offset:
         record = records + (k0 // DEPTH * rows + row) * record_bytes(tile)
-        at = k0 + offset
+        source, at = row_at(task, row, config.listed), k0 + offset
         with b.when(at < k):
-            x = [data.load(first_row + row, at, count=count)]
-            scale = scales.scalar(first_row + row, at) if scales else None
+            x = [data.load(source, at, count=count)]
+            scale = scales.scalar(source, at) if scales else None
             if scale is not None and not tile.is_integer:
                 x[0] *= scale.splat(count)
             with b.when(at + count > k, x, rarely=True):

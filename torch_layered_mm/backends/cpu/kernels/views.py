@@ -7,7 +7,7 @@ from .builder import I64, Builder, Value, ValueLike, vector
 from .numbers import stored_type, to_float32
 
 # What the batch layer hands to the others: one matrix of each tensor, a block of its output, and scratch memory.
-TASK_FIELDS = (*ADDRESSES, "first_row", "rows", "first_column", "columns", "records", "totals", "stage")
+TASK_FIELDS = (*ADDRESSES, "first_row", "rows", "first_column", "columns", "records", "totals", "stage", "order")
 
 
 class Struct:
@@ -35,6 +35,12 @@ def begin_task(b: Builder, name: str) -> tuple[Struct, Struct]:
     """Starts a function that the batch layer calls, and gives the call's arguments and the task."""
     call, task = b.function(name, 2)
     return call_at(call), Struct(task, TASK_FIELDS)
+
+
+def row_at(task: Struct, index: Value, listed: bool) -> Value:
+    """The row of the lhs and of the output that a task has at this index."""
+    place = task["first_row"] + index
+    return index.b.load(I64, task["order"] + 8 * place) if listed else place
 
 
 class View:
