@@ -55,6 +55,8 @@ def test_no_other_module_uses_a_private_name():
     ],
 )
 def test_pytorch_still_reads_the_names_that_we_provide(name, module):
+    if name == "_stable_hash_for_caching" and torch.__version__ < "2.12":
+        pytest.skip("this torch has no such hook yet")
     assert name in inspect.getsource(importlib.import_module(module))
 
 

@@ -5,7 +5,7 @@ from .backends import backend
 from .call.strategy import Strategy
 from .errors import InvalidConfigError, InvalidInputError, LayeredError, LineSizeError, UnavailableError
 from .explaining import explain
-from .models import fuse_swiglu, load_pretrained, quantize_model
+from .models import dequantize_model, export_pretrained, fuse_swiglu, load_pretrained, quantize_model
 from .nn import Linear
 from .op import gather_mm, mm
 from .quant.scheme import Scheme
@@ -29,7 +29,9 @@ __all__ = [
     "VirtualOutput",
     "__version__",
     "backend",
+    "dequantize_model",
     "explain",
+    "export_pretrained",
     "fuse_swiglu",
     "gather_mm",
     "launch_kernel_virtual",

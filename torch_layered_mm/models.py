@@ -3,7 +3,8 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -11,9 +12,10 @@ from torch import nn
 from .call.strategy import Strategy
 from .errors import InvalidInputError, UnavailableError
 from .nn.convert import convert_model
+from .nn.names import Overrides, checked_names, is_under
 from .nn.report import Report
+from .nn.restore import restore_model
 from .nn.swiglu import fuse_mlps
-from .nn.weights import Overrides
 from .op.late import after_import
 from .quant.scheme import Scheme
 
@@ -26,12 +28,13 @@ def quantize_model(
     *,
     filter: Callable[[str, nn.Module], bool] | None = None,
     overrides: Overrides | None = None,
+    modules_to_not_convert: Sequence[str] | None = None,
     activation_scheme: Scheme | str | None = None,
     strategy: Strategy | str | None = None,
     search: bool = False,
     progress: bool | None = None,
 ) -> Report:
-    """Turns every `nn.Linear` and transformers `Conv1D` into a `Linear` with a quantized weight, in place.
+    """Quantizes the weights of a model's linear layers and experts in place, and puts them on the operator.
 
     If it fails, the model is as it was. A weight that is quantized already stays as it is.
 
@@ -40,15 +43,51 @@ def quantize_model(
         scheme: None keeps the weights dense.
         filter: takes a layer's name and module. A layer for which it is false is not touched.
         overrides: schemes by glob patterns of layer names; the first match wins. A layer that is tied to an embedding
-            stays dense unless its exact name is here.
+            stays dense unless its exact name is here, and an embedding or a router unless a pattern means it.
+        modules_to_not_convert: names, or parts of names such as `lm_head`, of modules that stay dense.
         activation_scheme: the quantized layers also quantize their input, on every call.
         strategy: for every layer that is converted, such as `auto:precision=int8`. None leaves a `Linear` its own.
         search: as in `quantize`.
         progress: shows a bar; by default only in a terminal or a notebook.
     """
-    return convert_model(
-        _checked(model), scheme, filter, overrides, activation_scheme, strategy, search, progress, _make_savable
+    left_out, names = (
+        checked_names(modules_to_not_convert),
+        [name for name, _ in _checked(model).named_parameters(remove_duplicate=False)],
     )
+    for module in (module for module in left_out if not any(is_under(name, [module]) for name in names)):
+        warnings.warn(f"modules_to_not_convert: the model has no {module}", stacklevel=2)
+    report = convert_model(
+        model, scheme, filter, overrides, activation_scheme, strategy, search, progress, _make_savable, left_out
+    )
+    if scheme is not None and len(report.layers) == len(report.kept):
+        cause = "the quantized ones stay as they are" if report.kept else "print the report to see why"
+        warnings.warn(f"quantize_model has quantized no layer to {scheme}; {cause}", stacklevel=2)
+    return report
+
+
+def dequantize_model(model: nn.Module) -> nn.Module:
+    """Makes a model a plain, dense one again, in place, and returns it. transformers then saves it as any other.
+
+    Args:
+        model: any module. Its weights keep the values that they stood for, and fused MLPs come apart.
+    """
+    restore_model(_checked(model))
+    if f"{__package__}.hf" in sys.modules:
+        from .hf.quantizer import detach_quantizers, models_around
+
+        for changed in (*models_around(model), model):
+            detach_quantizers(changed)
+    return model
+
+
+def export_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Saves a transformers model as compressed-tensors, with its codes and scales unchanged.
+
+    Args:
+        model: a quantized model. A scheme that the format lacks is refused before anything is written.
+        folder: where `save_pretrained` would put it.
+    """
+    from_hf("export_pretrained", "export").export(_checked(model), folder)
 
 
 def fuse_swiglu(model: nn.Module) -> list[str]:
@@ -64,21 +103,24 @@ def fuse_swiglu(model: nn.Module) -> list[str]:
 
 
 def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> nn.Module:
-    """Loads a transformers model from safetensors, in eval mode, with every linear layer a `Linear`.
+    """Loads a transformers model from safetensors or GGUF, in eval mode, with its layers on the operator.
 
-    Quantized weights stay packed: GPTQ, AWQ, compressed-tensors, ModelOpt NVFP4, FP8, bitsandbytes NF4, and what
-    `save_pretrained` wrote after `quantize_model`.
+    Quantized weights stay packed: GGUF, GPTQ, AWQ, AutoRound, compressed-tensors, ModelOpt, FP8, MXFP4, bitsandbytes,
+    and what `save_pretrained` wrote after `quantize_model`.
 
     Args:
-        name_or_folder: a model on the Hub, or a local folder.
-        options: `subfolder`, `variant`, `revision`, `token`, `cache_dir` and `local_files_only` choose the files.
-            The others, such as `dtype`, `device_map` and the config's own fields, are `from_pretrained`'s.
+        name_or_folder: a model on the Hub, a local folder, or a `.gguf` file in either.
+        options: `gguf_file`, `subfolder`, `variant`, `revision`, `token`, `cache_dir` and `local_files_only` choose the
+            files. The others, such as `dtype`, `device_map` and the config's own fields, are `from_pretrained`'s.
     """
+    return from_hf("load_pretrained", "loader").load(name_or_folder, options)
+
+
+def from_hf(user: str, module: str) -> Any:
     try:
-        from .hf.loader import load
+        return importlib.import_module(f".hf.{module}", __package__)
     except ImportError as error:
-        raise UnavailableError(f"load_pretrained needs torch-layered-mm[transformers]: {error}") from error
-    return load(name_or_folder, options)
+        raise UnavailableError(f"{user} needs torch-layered-mm[transformers]: {error}") from error
 
 
 def _checked(model: nn.Module) -> nn.Module:

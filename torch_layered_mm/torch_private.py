@@ -100,6 +100,14 @@ def mutates(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
 
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an operator writes into, with lists taken apart."""
+    arguments = operator._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    written = (given.get(each.name) for each in arguments if each.alias_info is not None and each.alias_info.is_write)
+    return [item for value in written for item in (value if isinstance(value, list | tuple) else [value])]
+
+
 def local_tensor(tensor: torch.Tensor) -> Any:
     """A DTensor's own shard and not a view of it, or any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -3,11 +3,14 @@
 import torch
 import transformers
 
+import torch_layered_mm as lmm
+from tests.quant.reference import values_of
+
 TEXT = [
     "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "gpt2", "gpt_neox", "gptj",
     "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "stablelm", "starcoder2", "olmo", "olmo2", "granite", "cohere",
     "glm4", "smollm3", "persimmon", "nemotron", "biogpt", "xglm", "codegen", "helium", "exaone4", "mixtral",
-    "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss", "granitemoe",
+    "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss", "granitemoe", "deepseek_v3", "glm4_moe", "phimoe",
 ]  # fmt: skip
 STATE_SPACE = ["mamba", "mamba2", "falcon_mamba", "jamba", "lfm2"]
 ENCODERS = [
@@ -48,7 +51,12 @@ SIZES = {
         "pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id", "forced_eos_token_id",
     ],
 }  # fmt: skip
+_GROUPED_ROUTER = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 SPECIAL = {
+    "deepseek_v3": _GROUPED_ROUTER
+    | dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 16)
+    | {"qk_head_dim": 32},
+    "glm4_moe": _GROUPED_ROUTER,
     "codegen": {"n_head": 4},
     "mamba2": {"num_heads": 4, "n_groups": 1, "state_size": 8, "chunk_size": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
@@ -119,3 +127,12 @@ def output(model, inputs, dtype):
     torch.manual_seed(0)
     result = model(**{name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()})
     return next(value for value in result.values() if isinstance(value, torch.Tensor))
+
+
+def with_values_of(dense, packed):
+    """Gives a dense twin the values that a quantized model's weights stand for."""
+    for name, weight in packed.named_parameters(remove_duplicate=False):
+        if isinstance(weight, lmm.QuantizedTensor):
+            is_turned = type(dense.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
+            dense.get_parameter(name).data.copy_(values_of(weight).T if is_turned else values_of(weight))
+    return dense

@@ -6,7 +6,7 @@ import transformers
 
 import torch_layered_mm as lmm
 from tests.hf import architectures
-from tests.quant.reference import assert_close, values_of
+from tests.quant.reference import assert_close
 
 QUICK = ["t5", "mamba", "mamba2", "nomic_bert", "siglip", "gemma3", "whisper"]
 
@@ -30,9 +30,7 @@ def test_a_round_trip(kind, dtype, tmp_path):
     )
     report = lmm.quantize_model(model, "uint8-g16")
     assert report.layers
-    for name in report.layers:
-        layer, values = dense.get_submodule(name), values_of(model.get_submodule(name).weight)
-        layer.weight.data.copy_(values.T if type(layer).__name__ == "Conv1D" else values)
+    architectures.with_values_of(dense, model)
     got = architectures.output(model, inputs, dtype)
     assert_close(got, architectures.output(dense, inputs, dtype), 1e-4 if dtype == torch.float32 else 2e-2)
 

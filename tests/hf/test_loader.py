@@ -147,8 +147,8 @@ def test_each_tensor_of_a_layer_missing_or_cut(sample, tmp_path):
         ("model.layers.7.mlp.up_proj.qweight", torch.ones(1).int(), "no linear layer of LlamaForCausalLM"),
         ("model.layers.0.mlp.smooth", torch.ones(1), "tensor model.layers.0.mlp.smooth has no place"),
         ("rotation", torch.ones(1), "tensor rotation has no place"),
-        ("model.layers.0.mlp.experts.3.up_proj.qweight", torch.ones(1).int(), "quantized experts"),
-        ("model.layers.0.mlp.experts.down_proj_blocks", torch.ones(1).byte(), "quantized experts"),
+        ("model.layers.0.mlp.experts.3.up_proj.qweight", torch.ones(1).int(), "no linear layer"),
+        ("model.layers.0.mlp.experts.down_proj_blocks", torch.ones(1).byte(), "no linear layer"),
     ],
 )
 def test_a_wrong_tensor(name, tensor, message, tmp_path):

@@ -73,6 +73,12 @@ def has_no_vector(case):
     return "vecmat" in case["algorithm"] and shares_words and both_tied
 
 
+def outgrows_float16(case):
+    """The float16 operand is then widened too."""
+    is_wide = case["value"] in ("uint8", "e4m3", "e5m2") and case["scale_dtype"] == torch.float8_e4m3fn
+    return is_wide and case["dtype"] == torch.float16 and case["sides"] != "both"
+
+
 def run(device, case):
     if case["algorithm"] in ("tma", "specialized"):
         require_descriptors(device)
@@ -80,6 +86,10 @@ def run(device, case):
     options = {"activation": case["activation"], "strategy": f"{case['algorithm']}:order={case['order']}"}
     if has_no_vector(case):
         with pytest.raises(lmm.LineSizeError, match="use double_unit"):
+            check_product(device, lhs, rhs, **options)
+        return
+    if case["algorithm"] == "specialized" and outgrows_float16(case):
+        with pytest.raises(lmm.InvalidConfigError, match="must be unpacked or converted"):
             check_product(device, lhs, rhs, **options)
         return
     options |= {"bias": integers(rhs.values.shape[-2]), "out_dtype": torch.float32}
@@ -120,6 +130,9 @@ def test_it_compiles_or_is_unavailable(case, gpu):
     arguments = lhs.arguments("lhs") | rhs.arguments("rhs") | {"activation": case["activation"]}
     try:
         text = str(lmm.explain(**arguments, strategy=case["algorithm"], gpu=gpu, compile=True))
+    except lmm.InvalidConfigError:
+        assert case["algorithm"] == "specialized" and outgrows_float16(case)
+        return
     except (lmm.UnavailableError, lmm.LineSizeError) as error:
         assert (
             has_no_vector(case) if isinstance(error, lmm.LineSizeError) else case["algorithm"] in ("tma", "specialized")

@@ -11,12 +11,14 @@ NF4 = [
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 ]  # fmt: skip
 BITS = {"int8": 8, "int4": 4, "int2": 2, "uint8": 8, "uint4": 4, "uint2": 2, "e4m3": 8, "e5m2": 8, "e2m1": 4, "nf4": 4}
+FP4 = [float(np.float32(sign * value / 12)) for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+TABLES = {"nf4": NF4, "fp4": FP4, "iq4": [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]}
 SPELLED = {"mxfp4": "e2m1-b1x32", "mxfp8": "e4m3-b1x32", "nvfp4": "e2m1-b1x16", "channel": "b1x0", "tensor": "b0x0"}
 
 
 def code_value(value, code):
-    if value == "nf4":
-        return NF4[code]
+    if value in TABLES:
+        return TABLES[value][code]
     if "int" in value:
         return code - (value[0] == "i") * (code >> BITS[value] - 1 << BITS[value])
     exponent_bits, mantissa_bits = int(value[1]), int(value[3])
@@ -55,7 +57,7 @@ def scale_values(scale):
 
 def code_values(codes, scheme):
     value, _, mn = parse(scheme)
-    bits, width = BITS[value], codes.itemsize * 8
+    bits, width = 4 if value in TABLES else BITS[value], codes.itemsize * 8
     words = (codes.view(torch.uint8) if width == 8 else codes).long()
     words = words.mT if mn else words
     fields = torch.stack([words >> shift & 2**bits - 1 for shift in range(0, width, bits)], -1).flatten(-2)

@@ -85,6 +85,7 @@ def test_pickled_layers(objects):
 
 @torch.no_grad()
 def test_a_whole_pickled_model():
+    pytest.importorskip("transformers", "5.27", "the pickle names that release's own classes")
     stored = torch.load(SAMPLES / "llama.pt", weights_only=False)
     assert stored.lm_head.weight is stored.model.embed_tokens.weight
     # transformers' own modules may have changed since, so its current ones run the stored layers.

@@ -10,7 +10,7 @@ import torch
 import torch_layered_mm as lmm
 from tests.plan.planning import plan
 from torch_layered_mm.backends import cache
-from torch_layered_mm.backends.gpu import planning, tuning_table
+from torch_layered_mm.backends.gpu import binding, planning, tuning_table
 from torch_layered_mm.call.algorithms import ALGORITHMS
 from torch_layered_mm.plan.target.device import INTERPRETER
 from torch_layered_mm.tuning import rivals, tuner
@@ -52,7 +52,7 @@ def test_the_winner_is_stored_and_serves_later_calls(tmp_path, monkeypatch):
     assert result.strategy in next(tmp_path.glob("*.json")).read_text()
 
     tuning_table._tables.clear()
-    monkeypatch.setattr(planning, "choose_plan", lambda *arguments: plans.append(choose(*arguments)) or plans[-1])
+    monkeypatch.setattr(binding, "choose_plan", lambda *arguments: plans.append(choose(*arguments)) or plans[-1])
     call.run()
     assert str(plans[0].strategy) == lmm.explain(*call.tensors, **call.keywords).strategy == result.strategy
 

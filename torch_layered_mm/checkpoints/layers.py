@@ -1,23 +1,26 @@
 """Finds a checkpoint's quantized layers and converts them, one at a time. It serves every format."""
 
 import re
+from collections.abc import Iterable, Mapping
 
 import torch
+from torch import Tensor
 
 from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
 from .files import TensorSource
 from .formats import PRODUCERS
-from .producer import Method
+from .producer import LayerFormat, Method
 
 _MARKS = {suffix for producer in PRODUCERS.values() for suffix in producer.marks}
-_SUFFIXES = _MARKS.union(*(producer.suffixes for producer in PRODUCERS.values()))
+_SUFFIXES = _MARKS.union(*(producer.suffixes for producer in PRODUCERS.values())) - {"blocks"}
 # A layer's name and its tensor's suffix. Unknown variants match too, so that they are refused by name.
 _PART = re.compile(
     rf"(.+?)\.({'|'.join(map(re.escape, sorted(_SUFFIXES)))}|weight(?:[._].+)?|(?:input|output|pre_quant)_[a-z_]+)"
 )
+_STACKED_PART = re.compile(r"(.+_proj)_(blocks|scales|scale|scale_inv)")  # of experts, whose weights are no modules
 # Calibrated ranges of activations. They don't bear on the weights, and inputs stay unquantized here.
-_CALIBRATION = re.compile(r"(input|output)_(global_)?(scale|zero_point|amax)")
+_CALIBRATION = re.compile(r"(input|output|activation)_(global_)?(scale|zero_point|amax)")
 _CACHE_CALIBRATION = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point|bmm_quantizer\.\w+)$")  # of attention's inputs
 _DENSE = ("F64", "F32", "F16", "BF16")
 
@@ -33,23 +36,34 @@ class QuantizedLayers:
         taken = {name for names in self.tensors.values() for name in names.values()}
         return [name for name in self.files.entries if name not in taken and not _CACHE_CALIBRATION.search(name)]
 
-    def nbytes(self, layer: str) -> int:
-        return sum(tensor.nbytes for tensor in self.files.read(self.tensors[layer].values()).values())
+    def mapped(self, layers: Iterable[str]) -> dict[str, Tensor]:
+        """The tensors of some layers. A file's header can be long, so those of many are best read at once."""
+        return self.files.read(name for layer in layers for name in self.tensors[layer].values())
 
     def blame(self, layer: str, cause: str) -> InvalidInputError:
-        return InvalidInputError(f"{self.files.where(self.tensors[layer].values())}: layer {layer}: {cause}")
+        return InvalidInputError(f"{self.files.where(self.tensors.get(layer, {}).values())}: layer {layer}: {cause}")
 
-    def read(self, layer: str, dtype: torch.dtype, config_name: str) -> QuantizedTensor:
-        """`config_name` is the layer's name in the config."""
+    def read(
+        self,
+        layer: str,
+        dtype: torch.dtype,
+        *names: str,
+        kind: str = "Linear",
+        mapped: Mapping[str, Tensor] | None = None,
+    ) -> QuantizedTensor:
+        """`names` and `kind` are what the config may call the layer and its class."""
         try:
-            return self._read(layer, dtype, config_name)
+            if layer in self._method.ignored:
+                raise InvalidInputError("its tensors are quantized, but the config lists it as left dense")
+            format = self._method.format_of(*names, kind=kind)
+            return self._convert(layer, format, mapped or self.mapped([layer]), dtype)
         except InvalidInputError as error:
             raise self.blame(layer, str(error)) from None
 
-    def _read(self, layer: str, dtype: torch.dtype, config_name: str) -> QuantizedTensor:
-        if layer in self._method.ignored:
-            raise InvalidInputError("its tensors are quantized, but the config lists it as left dense")
-        format, names = self._method.format_of(config_name), self.tensors[layer]
+    def _convert(
+        self, layer: str, format: LayerFormat, tensors: Mapping[str, Tensor], dtype: torch.dtype
+    ) -> QuantizedTensor:
+        names = self.tensors[layer]
         suffixes = format.required + format.optional
         for suffix in format.required:
             if suffix not in names:
@@ -57,9 +71,8 @@ class QuantizedLayers:
         for suffix in names:
             if suffix not in suffixes and not _CALIBRATION.fullmatch(suffix):
                 raise InvalidInputError(f"tensor {names[suffix]} is of an unknown variant; expected only {suffixes}")
-        tensors = self.files.read(names[suffix] for suffix in suffixes if suffix in names)
         # The copy lets go of the file, which a later save may replace.
-        parts = [tensors.pop(names[suffix]).clone() if suffix in names else None for suffix in suffixes]
+        parts = [tensors[names[suffix]].clone() if suffix in names else None for suffix in suffixes]
         return format.convert(*parts, dtype=dtype)
 
 
@@ -68,15 +81,10 @@ def find_layers(files: TensorSource) -> dict[str, dict[str, str]]:
     groups: dict[str, dict[str, str]] = {}
     quantized = set()
     for name, entry in files.entries.items():
-        match = _PART.fullmatch(name)
+        match = _STACKED_PART.fullmatch(name) or _PART.fullmatch(name)
         layer, suffix = match.groups() if match else (name, "weight")
-        may_be_codes = suffix == "weight" if match else name.endswith(("_blocks", "_proj"))
+        may_be_codes = suffix == "weight" if match else name.endswith("_proj")
         if suffix in _MARKS or (may_be_codes and entry.dtype not in _DENSE):
-            if re.search(r"\bexperts\b", name):
-                raise InvalidInputError(
-                    f"{entry.path}: tensor {name} holds quantized experts, which need a grouped product; expected a "
-                    "checkpoint whose experts are dense"
-                )
             quantized.add(layer)
         groups.setdefault(layer, {})[suffix] = name
     return {layer: names for layer, names in groups.items() if layer in quantized}

@@ -1,7 +1,7 @@
 """What a producer of checkpoints gives the loader."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..tensor.subclass import QuantizedTensor
 from .settings import Settings
@@ -15,16 +15,21 @@ class LayerFormat(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
+class FormatOf(Protocol):
+    def __call__(self, *names: str, kind: str = "Linear") -> LayerFormat:
+        """For a layer with these names, in the files and in the model, and of this class."""
+
+
 class Method(NamedTuple):
     """How one checkpoint is quantized."""
 
-    format_of: Callable[[str], LayerFormat]  # by layer name
+    format_of: FormatOf
     ignored: Collection[str] = ()  # the layers that the config says are dense
 
 
 class Producer(NamedTuple):
     name: str  # its `quant_method`
-    from_config: Callable[[Settings], LayerFormat | Callable[[str], LayerFormat]]  # for all layers, or by name
+    from_config: Callable[[Settings], LayerFormat | FormatOf]  # for all layers, or by name
     marks: tuple[str, ...]  # the suffixes of tensors that only a quantized layer has
     suffixes: tuple[str, ...] = ()  # of its layers' other tensors, besides those that start with "weight"
     unnamed_by: str | None = None  # a key that identifies its configs from before `quant_method`

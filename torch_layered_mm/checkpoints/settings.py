@@ -1,5 +1,6 @@
 """Checked reading of a config's values."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from ..errors import InvalidInputError
 from ..quant.scheme import MAX_SCALE_BLOCK
 
 REQUIRED = object()
+MAX_PATTERN_LENGTH = 1024
 
 
 class Settings:
@@ -54,6 +56,17 @@ class Settings:
     def child(self, key: str, default: Any = None) -> "Settings":
         value = self.values.get(key)
         return Settings(default if value is None else value, f"{self.where}.{key}")
+
+    def overridden(self, other: "Settings") -> "Settings":
+        return Settings(self.values | other.values, other.where)
+
+    def pattern(self, text: str) -> re.Pattern[str]:
+        try:
+            if len(text) > MAX_PATTERN_LENGTH:
+                raise re.error(f"longer than {MAX_PATTERN_LENGTH} characters")
+            return re.compile(text)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise InvalidInputError(f"{self.where} has {text!r:.100} ({error}); expected a valid pattern") from None
 
     def refuse(self, key: str, what: str) -> None:
         self.get(key, lambda value: not value, f"none: {what} are not supported", None)

@@ -1,6 +1,7 @@
 import argparse
 import copy
 import timeit
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +12,17 @@ from torch import Tensor, nn
 from ..backends import backend
 from ..errors import InvalidInputError, UnavailableError
 from ..explaining import explain
-from ..models import quantize_model
+from ..models import dequantize_model, quantize_model
 from ..nn import Linear
 from ..op import mm
-from ..tensor import quantize
+from ..tensor import QuantizedTensor, quantize
 from .common import kernel_host, load_model
 from .language import generate, plain_copy, tokenized, with_head
 
 SUMMARY = "Run a transformer block, or a real model, on the operator, compare with float64, and time it."
 
 SCHEME, MODEL_SCHEME = "int4-g128", "int4-g32"
+MAX_COMPARED = 10**9  # weights
 
 
 class Block(nn.Module):
@@ -37,7 +39,7 @@ class Block(nn.Module):
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a Hugging Face model or folder, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", help="a folder, a GGUF file or a name such as HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", help="for the model")
 
 
@@ -69,8 +71,11 @@ def _block(device: torch.device) -> list[bool]:
 
 
 def _model(name: str, prompt: str, device: torch.device) -> list[bool]:
-    original = plain_copy(load_model(name, torch.float32)).to(device)
+    loaded = load_model(name, torch.float32).to(device)
     tokenizer, inputs = tokenized(name, prompt, device)
+    if any(isinstance(weight, QuantizedTensor) for weight in loaded.parameters()):
+        return _quantized_model(loaded, tokenizer, inputs)
+    original = dequantize_model(loaded)
     speed = generate(original, inputs, tokenizer)[1]
     print(f"The original model in float32 on {device}: {speed:.1f} tokens a second")
     matches = []
@@ -89,6 +94,19 @@ def _model(name: str, prompt: str, device: torch.device) -> list[bool]:
         print(f"  {text!r}\n  {ours:.1f} tokens a second, {ours / speed:.2f}x the original's")
     title, layer = next((title, module) for title, module in original.named_modules() if isinstance(module, nn.Linear))
     return matches + _kernels(title, layer.weight)
+
+
+def _quantized_model(model: Any, tokenizer: Any, inputs: Any) -> list[bool]:
+    schemes = Counter(str(weight.scheme) for weight in model.parameters() if isinstance(weight, QuantizedTensor))
+    listed = ", ".join(f"{count} in {scheme}" for scheme, count in schemes.most_common())
+    print(f"The model as it is stored takes {model.get_memory_footprint() / 2**20:.1f} MiB. Its weights: {listed}")
+    text, speed = generate(model, inputs, tokenizer)
+    print(f"  {text!r}\n  {speed:.1f} tokens a second, in float32 on {model.device}")
+    if model.num_parameters() > MAX_COMPARED:
+        print("  It is too large to compare with a dense copy.")
+        return []
+    want = plain_copy(model)(**inputs).logits
+    return [_compare("logits against the model with dequantized weights", model(**inputs).logits, want, 1e-4)]
 
 
 def _runs_on(lhs: Tensor, rhs: Tensor) -> str:

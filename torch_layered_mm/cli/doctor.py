@@ -1,4 +1,5 @@
 import argparse
+import dataclasses
 import importlib.metadata
 import os
 import platform
@@ -36,6 +37,7 @@ CHECKS = [
     (Case(130, 136, 256, scheme="int4-g128", lhs_scheme="int8-channel"), None),
     *((Case(m, 256, 512, scheme="int4-g128"), "auto:x_unpack=false,split_k=1") for m in (64, 128, 512)),
     *((Case(3, 80, 1152, scheme=scheme), "auto:x_warp_split=4") for scheme in ("int4-g128", "uint4-g32", "nvfp4")),
+    *((Case(m, 40, 256, scheme=scheme, batch=5, top_k=2), None) for m in (3, 40) for scheme in (None, "int4-g128")),
 ]
 OPTIONAL_CHECKS = [  # of what only some cards have
     (Case(9, 136, 1152, scheme="int4-g128"), "auto:x_dependent_launch=true,split_k=3"),
@@ -49,6 +51,7 @@ CPU_CHECKS = [  # each multiplicand and decoder, on few rows and on a panel
     Case(19, 80, 576, scheme="uint4-g32", lhs_scheme="int8-channel"),
     Case(2, 80, 576, torch.float32, scheme="nf4-g64"),
     Case(2, 80, 576),
+    Case(1, 80, 576, scheme="int4-g128", batch=5, top_k=2),
 ]
 
 
@@ -71,7 +74,9 @@ def run(options: argparse.Namespace) -> int:
         print(f"only the CPU path can run: {error}")
         return int(torch.cuda.is_available() or cpu_failures > 0)
     card = torch.cuda.get_device_name() if host.torch_device.type == "cuda" else "none"
-    print(f"GPU: {card}\nthe planner sees: {host.device}\n\ngated off:")
+    name, _, arch, count, _, shared, _ = dataclasses.astuple(host.device)
+    print(f"GPU: {card}\nthe planner sees {name}: architecture {arch}, {count} SMs, {shared} bytes of shared memory")
+    print("\ngated off:")
     for line in _gated(host.device):
         print(f"  {line}")
     if options.no_checks:

@@ -9,21 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.linear import Linear
-from ..tensor.subclass import QuantizedTensor
+from ..models import dequantize_model, from_hf
 
 
 def tokenized(name: str, prompt: str, device: torch.device) -> tuple[Any, Any]:
     """The tokenizer, and the model's inputs."""
-    import transformers  # loading has shown that it is there
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = from_hf("a tokenizer", "repository").Repository(name).tokenizer()
     if tokenizer.chat_template:
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
-        )  # type: ignore[assignment]
-    inputs = tokenizer(prompt, return_tensors="pt").to(device)
-    return tokenizer, inputs
+        )
+    # A chat template writes its own special tokens.
+    return tokenizer, tokenizer(prompt, add_special_tokens=not tokenizer.chat_template, return_tensors="pt").to(device)
 
 
 def generate(model: Any, inputs: Any, tokenizer: Any) -> tuple[str, float]:
@@ -42,13 +39,7 @@ def generate(model: Any, inputs: Any, tokenizer: Any) -> tuple[str, float]:
 
 def plain_copy(model: Any) -> Any:
     """A copy on PyTorch's own linear layers, with dense weights of the same values."""
-    model = copy.deepcopy(model)
-    for module in model.modules():
-        if isinstance(module, Linear):
-            module.__class__ = nn.Linear  # type: ignore[assignment]
-        if isinstance(weight := getattr(module, "weight", None), QuantizedTensor):  # a tied embedding's too
-            module.weight = nn.Parameter(weight.dequantize())
-    return model
+    return dequantize_model(copy.deepcopy(model))
 
 
 def with_head(model: Any, scheme: str | None) -> dict[str, str | None]:

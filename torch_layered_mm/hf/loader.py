@@ -1,5 +1,6 @@
 """Opens a dense or a quantized checkpoint as a transformers model on the operator."""
 
+import functools
 import json
 import os
 import tempfile
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -17,11 +19,14 @@ from ..checkpoints.layers import QuantizedLayers, find_layers
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
 from ..nn.convert import convert_model
+from .experts import keeping_a_choice
 from .foreign import Foreign
-from .placement import is_in_a_head
+from .gguf import Gguf
+from .gguf_config import config_of
+from .placement import Placement, is_in_a_head
 from .quantizer import LayeredConfig, attach_quantizers
 from .repository import OPTIONS, Repository
-from .source import Source
+from .source import LayerSource, Lazy, Source
 
 # Options of `from_pretrained` that would put something else in the checkpoint's place.
 _REFUSED = {
@@ -30,6 +35,7 @@ _REFUSED = {
     "config": "Give its fields as options",
     "adapter_kwargs": "Call load_adapter on the result",
 }
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LOADING = {
     "dtype", "torch_dtype", "device_map", "max_memory", "offload_folder", "offload_buffers", "low_cpu_mem_usage",
     "attn_implementation", "experts_implementation", "generation_config", "key_mapping", "use_safetensors",
@@ -38,26 +44,31 @@ _LOADING = {
 }  # fmt: skip
 
 
-def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe: LayeredConfig | None = None) -> Any:
+    """`recipe` quantizes a dense checkpoint's weights as they are read."""
     for option in _REFUSED.keys() & {key for key, value in options.items() if value is not None}:
         raise InvalidInputError(f"{option} is given; expected none. {_REFUSED[option]}")
     options = {key: value for key, value in options.items() if key not in _REFUSED}
     repository = Repository(name_or_folder, **{key: options.pop(key) for key in OPTIONS if key in options})
-    settings = repository.settings("config.json", required=True)
+    gguf = repository.gguf() if repository.gguf_file else None
+    settings = config_of(gguf) if gguf else repository.settings("config.json", required=True)
     if settings is None:
-        raise InvalidInputError(f"{repository.name} has no config.json; expected a transformers checkpoint")
+        raise InvalidInputError(
+            f"{repository.name} has no config.json; expected a transformers checkpoint, or gguf_file="
+        )
     if options.pop("trust_remote_code", False) and "auto_map" in settings.values:
         raise InvalidInputError(
             "trust_remote_code is set for a model with code of its own; expected transformers' code"
         )
     quantization = _take_quantization(settings)
     model_class, config, options = _architecture(settings, options)
-    files = None if options.get("use_safetensors") is False else repository.tensors()
-    packed = _packed(repository, files, quantization)
-    source = None if packed is None else packed._source
+    files = None if gguf or options.get("use_safetensors") is False else repository.tensors()
+    source = Gguf(gguf) if gguf else _source(repository, files, quantization)
+    if source is not None or recipe is not None:  # transformers would look at a tensor, and these are not read yet
+        options["dtype"] = _dtype(options, config, files)
 
     if model_class.can_generate():
-        own, generation = repository.settings("generation_config.json"), transformers.GenerationConfig
+        own, generation = None if gguf else repository.settings("generation_config.json"), transformers.GenerationConfig
         options.setdefault(
             "generation_config", generation.from_dict(own.values) if own else generation.from_model_config(config)
         )
@@ -70,14 +81,20 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,
     }  # refused below, by name
-    if files is None:
-        model, info = model_class.from_pretrained(repository.name, **repository.options, **options)
-    elif source is None:
-        model, info = model_class.from_pretrained(None, state_dict=files.read(files.entries), **options)
+    if source is not None or recipe is not None:
+        options["quantization_config"] = recipe if source is None else LayeredConfig.for_source(source)
+    if source is not None:
+        model, info = model_class.from_pretrained(None, state_dict=source.state_dict, **options)
+    elif files is not None:
+        state = (
+            files.read(files.entries)
+            if recipe is None
+            else {name: Lazy(functools.partial(_copy, files, name)) for name in files.entries}
+        )
+        model, info = model_class.from_pretrained(None, state_dict=state, **options)
     else:
-        options["quantization_config"] = packed
-        model, info = model_class.from_pretrained(None, state_dict=source.state_dict(), **options)
-    where = files.where if files else lambda names=(): repository.name
+        model, info = model_class.from_pretrained(repository.name, **repository.options, **options)
+    where = source.where if source else files.where if files else lambda names=(): repository.name
     for name, given, expected in () if allows_mismatch else sorted(info["mismatched_keys"]):
         raise InvalidInputError(
             f"{where([name])}: tensor {name} has shape {tuple(given)}; {settings.where} expects {tuple(expected)}"
@@ -86,10 +103,24 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any
         raise InvalidInputError(f"{where()}: tensor {name} is missing; {settings.where} expects it")
     _account_for(sorted(info["unexpected_keys"]), model, source, where)
     model.name_or_path = model.config.name_or_path = repository.name
-    convert_model(model, None, on_change=attach_quantizers)
+    with keeping_a_choice(model):
+        convert_model(model, None, on_change=attach_quantizers)
+    if options.get("experts_implementation") is not None:
+        model.set_experts_implementation(options["experts_implementation"])
     if files is not None and (adapter := repository.find("adapter_config.json")):
         model.load_adapter(str(adapter.parent))
     return (model, info) if wants_info else model
+
+
+def _dtype(options: dict[str, Any], config: Any, files: TensorFiles | None) -> Any:
+    asked = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+    stored = (_DTYPES[entry.dtype] for entry in (files.entries.values() if files else ()) if entry.dtype in _DTYPES)
+    return config.dtype or next(stored, torch.float32) if asked == "auto" else asked
+
+
+def _copy(files: TensorFiles, name: str) -> torch.Tensor:
+    """A mapped tensor would keep its file in memory."""
+    return files.read([name])[name].clone()
 
 
 def _account_for(leftovers: list[str], model: nn.Module, source: Source | None, where: Callable[..., str]) -> None:
@@ -97,7 +128,7 @@ def _account_for(leftovers: list[str], model: nn.Module, source: Source | None, 
     modules = dict(model.named_modules())
     for name in leftovers:
         owner = name.rpartition(".")[0]
-        if source is not None and owner in source.layers.tensors:
+        if isinstance(source, LayerSource) and owner in source.layers.tensors:
             raise source.no_layer(owner)
         if isinstance(source, Foreign) or not is_in_a_head(name) or owner in modules:
             raise InvalidInputError(
@@ -140,7 +171,7 @@ def _architecture(settings: Settings, options: dict[str, Any]) -> tuple[Any, Any
     raise InvalidInputError(f"{settings.where}.architectures is {names}; expected a transformers class")
 
 
-def _packed(repository: Repository, files: TensorFiles | None, settings: Settings | None) -> LayeredConfig | None:
+def _source(repository: Repository, files: TensorFiles | None, settings: Settings | None) -> Source | None:
     if files is None:
         if settings is not None:
             raise InvalidInputError(
@@ -157,13 +188,11 @@ def _packed(repository: Repository, files: TensorFiles | None, settings: Setting
     if settings.values.get("quant_method") == layered_mm.METHOD:
         settings.choice("format_version", layered_mm.FORMAT_VERSION)
         table = layered_mm.read_table(files)
-        return LayeredConfig.for_source(QuantizedLayers(files, table.method), table)
+        return Placement(QuantizedLayers(files, table.method), table)
     method = read_method(settings)
     if not layers:
-        raise InvalidInputError(
-            f"{settings.where} is set, but no tensor in {files.where()} is quantized; expected some"
-        )
-    return LayeredConfig.for_source(QuantizedLayers(files, method), None)
+        warnings.warn(f"{settings.where} is set, but every weight is dense, and is loaded so", stacklevel=4)
+    return Foreign(QuantizedLayers(files, method))
 
 
 def _side_config(repository: Repository) -> Settings | None:

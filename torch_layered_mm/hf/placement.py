@@ -16,23 +16,25 @@ from ..checkpoints.formats import layered_mm
 from ..checkpoints.layers import QuantizedLayers
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
+from ..nn import experts
 from ..nn.linear import OPTIONS, as_parameter, checked_options, convert_to_linear, is_linear
 from ..nn.swiglu import fused_mlp, is_swiglu
-from .source import Source
+from .source import LayerSource
 
 
-class Placement(Source):
+class Placement(LayerSource):
     def __init__(self, layers: QuantizedLayers, table: layered_mm.Table) -> None:
         super().__init__(layers)
         self._table = table
-        self._holders: list[list[str]] = []  # of each weight that is put in here
+        self._holders: list[list[str]] = []  # for each weight that is put in here, its names
 
     def prepare(self, model: Any) -> None:
         self.model = model
         self._restore_structure()
         super().prepare(model)
+        entries = self._table.layers | self._table.weights
         listed = {self.own_name(name): name for name in self._table.layers}
-        aliases = {entry["stored_as"]: name for name, entry in self._table.layers.items() if "stored_as" in entry}
+        aliases = {entry["stored_as"]: name for name, entry in entries.items() if "stored_as" in entry}
         ignored = [layered_mm.NOTICE]
         for layer, keys in self.layers.tensors.items():
             stored = aliases.get(layer) or listed.get(self.module_name(layer) or "") or layer
@@ -46,18 +48,20 @@ class Placement(Source):
 
     def finish(self) -> None:
         self._hiding.remove()
-        for names in self._holders:
-            module = self.modules[names[0]]
-            device = module.placed.device
+        for keys in self._holders:
+            device, weight = self.holder(keys[0]).placed.device, self.model.get_parameter(keys[0])
+            if "meta" not in (device.type, weight.device.type):  # else accelerate has offloaded it
+                self._give(keys, weight.to(device))
+        for module in {self.holder(keys[0]) for keys in self._holders}:
             del module.placed
-            if "meta" not in (device.type, module.weight.device.type):  # else accelerate has offloaded it
-                self._give(names, module.weight.to(device))
         super().finish()
 
     def _hide(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-        """transformers looks in the files for what the state dict has."""
-        for name in itertools.chain(*self._holders):
-            state.pop(f"{prefix}{name}.weight", None)
+        """Until transformers has loaded: it looks in the files for what the state dict has."""
+        if not any(self.holder(keys[0]).placed.is_meta for keys in self._holders):
+            return
+        for key in itertools.chain(*self._holders):
+            state.pop(f"{prefix}{key}", None)
 
     def _restore_structure(self) -> None:
         self.modules = dict(self.model.named_modules(remove_duplicate=False))
@@ -68,8 +72,12 @@ class Placement(Source):
         for stored, entry in self._table.layers.items():
             if name := self._find(stored, is_linear, "linear layer"):
                 vars(convert_to_linear(self.modules[name])).update(checked_options(0, *map(entry.get, OPTIONS)))
+        for stored, entry in self._table.experts.items():
+            if name := self._find(stored, experts.stacks_of, "module of experts"):
+                options = checked_options(0, None, *map(entry.get, experts.OPTIONS))
+                self.modules[name].__dict__.update({option: options[option] for option in experts.OPTIONS})
 
-    def _find(self, stored: str, fits: Callable[[Any], bool], kind: str) -> str | None:
+    def _find(self, stored: str, fits: Callable[[Any], Any], kind: str) -> str | None:
         """None for a part of a head that this class leaves out."""
         name = self.own_name(stored)
         if (name is None and not is_in_a_head(stored)) or (name is not None and not fits(self.modules[name])):
@@ -77,52 +85,58 @@ class Placement(Source):
         return name
 
     def _place(self, layer: str, stored: str) -> None:
-        if stored not in self._table.layers:
+        if stored not in self._table.layers and stored not in self._table.weights:
             raise self.no_layer(layer)
-        names = self._holders_of(stored)
-        if not names:
+        keys = self._holders_of(stored)
+        if not keys:
+            if not is_in_a_head(stored):
+                raise self.no_layer(layer)
             return
-        self.check_holder(layer, names[0])
         if layer in self.layers.tensors:
-            weight = self.read(layer, names[0], stored, self._dtype_of(names[0]))
+            with torch.device("cpu"):  # transformers builds the model with meta as the default
+                weight: Tensor = self.layers.read(layer, self._dtype_of(keys[0]), stored)
+            self.check_shape(layer, weight, self.shapes[keys[0]])
         elif (key := f"{layer}.weight") in self.files.entries:
-            weight = self.files.read([key])[key].to(self._dtype_of(names[0]), copy=True)
+            weight = self.files.read([key])[key].to(self._dtype_of(keys[0]), copy=True)
         else:
             raise InvalidInputError(f"{self.files.where()}: tensor {key} is missing; its table expects it for {stored}")
-        for name in names:
-            self.model.all_tied_weights_keys.pop(f"{name}.weight", None)
-            self.element_sizes[f"{name}.weight"] = weight.nbytes / max(weight.numel(), 1)
-            self.modules[name]._is_hf_initialized = True
-        self._give(names, weight)
-        self.modules[names[0]].register_buffer(
-            "placed", torch.empty(0), persistent=False
-        )  # goes where `device_map` says
-        self._holders.append(names)
+        for key in keys:
+            self.model.all_tied_weights_keys.pop(key, None)
+            self.element_sizes[key] = weight.nbytes / max(weight.numel(), 1)
+            self.holder(key)._is_hf_initialized = True
+        self._give(keys, weight)
+        # transformers gives this memory when it has loaded the rest, and where `device_map` says.
+        self.holder(keys[0]).register_buffer("placed", torch.empty(0, device="meta"), persistent=False)
+        self._holders.append(keys)
 
     def _holders_of(self, stored: str) -> list[str]:
-        """The modules that share a layer's weight: by the table, or by the config where that names none."""
-        entry = Settings(self._table.layers[stored], f"{self.files.where()}: layer {stored}")
-        names = [self.own_name(name) for name in (stored, *entry.names("tied"))]
-        ties: dict[str, str] = self.model.all_tied_weights_keys  # from a tied name to the name that it follows
+        """The names of a weight: by the table, or by the config where that has none."""
+        suffix, entries = (
+            ("", self._table.weights) if stored in self._table.weights else (".weight", self._table.layers)
+        )
+        entry = Settings(entries[stored], f"{self.files.where()}: layer {stored}")
+        keys: list[Any] = [self.own_key(name + suffix) for name in (stored, *entry.names("tied"))]
+        ties: dict[Any, str] = self.model.all_tied_weights_keys  # from a tied name to the name that it follows
         if "tied" not in entry.values:
-            source = ties.get(f"{names[0]}.weight", f"{names[0]}.weight")
-            keys = [source, *(key for key in ties if ties[key] == source)]
-            names += [key.removesuffix(".weight") for key in keys if key not in self.files.entries]
-        return [name for name in dict.fromkeys(names) if name in self.modules]
+            source = ties.get(keys[0], keys[0])
+            keys += [
+                key for key in (source, *(key for key in ties if ties[key] == source)) if key not in self.files.entries
+            ]
+        return [key for key in dict.fromkeys(keys) if key in self.shapes]
 
-    def _give(self, names: list[str], weight: Tensor) -> None:
+    def _give(self, keys: list[str], weight: Tensor) -> None:
         parameter = as_parameter(weight, True)
         parameter._is_hf_initialized = True  # type: ignore[attr-defined]
-        for name in names:
-            self.modules[name].weight = parameter
+        for key in keys:
+            setattr(self.holder(key), key.rpartition(".")[2], parameter)
 
-    def _dtype_of(self, name: str) -> torch.dtype:
+    def _dtype_of(self, key: str) -> torch.dtype:
         """Some models keep a few modules in float32."""
-        model, dtype = self.model, self.modules[name].weight.dtype
+        model, dtype = self.model, self.model.get_parameter(key).dtype
         plan = model.dtype_plan if getattr(model, "dtype_plan", None) else {}
         if hasattr(model, "_get_dtype_plan"):
             plan = model._get_dtype_plan(dtype)
-        return next((plan[glob] for glob in plan if re.search(glob.replace("*", ".*"), f"{name}.weight")), dtype)
+        return next((plan[glob] for glob in plan if re.search(glob.replace("*", ".*"), key)), dtype)
 
 
 def is_in_a_head(name: str) -> bool:

@@ -1,7 +1,10 @@
 """The transformers quantizer and its config."""
 
+import functools
 import gc
 import json
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +19,16 @@ from ..checkpoints.files import TensorFiles
 from ..checkpoints.formats import layered_mm
 from ..checkpoints.layers import QuantizedLayers
 from ..errors import InvalidInputError
+from ..nn import experts
 from ..nn.convert import convert_model
-from ..nn.foreign import is_conv1d
-from ..nn.linear import as_parameter, checked_options
-from ..nn.weights import Overrides, checked_overrides, select
+from ..nn.linear import Linear, as_parameter, checked_options
+from ..nn.names import Overrides, checked_names, checked_overrides
+from ..nn.restore import restore_model
+from ..nn.weights import is_transposed, select
 from ..quant.scheme import Scheme
 from ..tensor.quantization import quantize_weight
-from .foreign import Foreign
+from ..tensor.subclass import QuantizedTensor
+from .experts import keeping_a_choice
 from .placement import Placement
 from .repository import has_all_shards
 from .saving import flatten
@@ -34,18 +40,21 @@ class LayeredConfig(QuantizationConfigMixin):
     """For `from_pretrained(..., quantization_config=...)`.
 
     Args:
-        scheme, overrides, activation_scheme, strategy, search: as in `quantize_model`.
+        scheme, overrides, modules_to_not_convert, activation_scheme, strategy, search: as in `quantize_model`.
         quant_method, format_version: what a saved config holds. Leave them out.
     """
 
     _source: Source | None = None
+    # Saved only if they are given, so that the config stays one that 0.1.0 opens.
     strategy: str | None = None
+    modules_to_not_convert: Sequence[str] = ()
 
     def __init__(
         self,
         scheme: Scheme | str | None = None,
         *,
         overrides: Overrides | None = None,
+        modules_to_not_convert: Sequence[str] | None = None,
         activation_scheme: Scheme | str | None = None,
         strategy: Strategy | str | None = None,
         search: bool = False,
@@ -62,15 +71,17 @@ class LayeredConfig(QuantizationConfigMixin):
         self.overrides = {key: value and str(value) for key, value in checked_overrides(overrides).items()}
         options = checked_options(0, activation_scheme=activation_scheme, strategy=strategy)
         self.activation_scheme = options["activation_scheme"]
-        if strategy is not None:  # else the saved config stays one that 0.1.0 opens
+        if strategy is not None:
             self.strategy = options["strategy"]
+        if names := checked_names(modules_to_not_convert):
+            self.modules_to_not_convert = names
         self.search = bool(search)
 
     @classmethod
-    def for_source(cls, layers: QuantizedLayers, table: layered_mm.Table | None) -> "LayeredConfig":
+    def for_source(cls, source: Source) -> "LayeredConfig":
         """How `load_pretrained` hands the quantizer a checkpoint that it has opened."""
         config = cls()
-        config._source = Foreign(layers) if table is None else Placement(layers, table)
+        config._source = source
         return config
 
     def to_dict(self) -> dict[str, Any]:
@@ -106,20 +117,47 @@ class LayeredQuantizer(HfQuantizer):
             self._source.prepare(model)
             return
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}  # they wait until they are tied
-        for weight in select(model, config.scheme, config.overrides):
+        for weight in select(model, config.scheme, config.overrides, left_out=config.modules_to_not_convert):
             if weight.scheme is not None and tied.isdisjoint(weight.names) and len(weight.names) == 1:
                 self.schemes[weight.names[0]] = weight.scheme
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        source, self._source, self.schemes = self._source, None, {}
+        source, expected, self._source, self.schemes = self._source, self.schemes, None, {}
         for inner in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
             vars(inner).setdefault("hf_quantizer", self)
-        if source is not None:
-            source.finish()
-            return
+            vars(inner)["is_quantized"] = False  # with it, transformers refuses `.half()`, which works
+        with keeping_a_choice(model):
+            if source is not None:
+                source.finish()
+            else:
+                self._convert_the_rest(model, list(expected))
+
+    def _convert_the_rest(self, model: Any, expected: list[str]) -> None:
+        """A weight that never arrived was newly initialized, and so stays dense, to be trained."""
         config = self.quantization_config
-        names = ("overrides", "activation_scheme", "strategy", "search")
-        convert_model(model, config.scheme, progress=False, **{name: getattr(config, name) for name in names})
+        new = {
+            name.removesuffix(".weight")
+            for name in expected
+            if not isinstance(model.get_parameter(name), QuantizedTensor)
+        }
+        options = {name: getattr(config, name) for name in ("overrides", "activation_scheme", "strategy", "search")}
+        report = convert_model(
+            model,
+            config.scheme,
+            lambda name, _: name not in new,
+            progress=False,
+            left_out=config.modules_to_not_convert,
+            **options,
+        )
+        if config.scheme is not None and not report.layers:
+            warnings.warn(
+                f"no layer of {type(model).__name__} was quantized to {config.scheme}:\n{report}", stacklevel=2
+            )
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        restore_model(model, dtype)
+        detach_quantizers(model)
+        return model
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self.schemes
@@ -133,7 +171,7 @@ class LayeredQuantizer(HfQuantizer):
         return self.quantized(model, param_name, param.to("meta")).nbytes / param.numel()
 
     def quantized(self, model: Any, name: str, weight: Tensor) -> Tensor:
-        dim = -2 if is_conv1d(model.get_submodule(name.removesuffix(".weight"))) else -1
+        dim = -2 if is_transposed(model.get_submodule(name.rpartition(".")[0])) else -1
         return quantize_weight(name, weight, self.schemes[name], dim=dim, search=self.quantization_config.search)
 
     def get_quantize_ops(self) -> ConversionOps:
@@ -178,6 +216,31 @@ def attach_quantizers(changed: nn.Module) -> None:
             model.hf_quantizer = LayeredQuantizer(LayeredConfig())
     if models and getattr(models[0].config, "quantization_config", None) is None:
         models[0].config.quantization_config = LayeredConfig()
+
+
+def detach_quantizers(restored: nn.Module) -> None:
+    """Undoes that for each model that has no quantized weight left."""
+    for model in (module for module in restored.modules() if isinstance(module, PreTrainedModel)):
+        if not any(isinstance(module, Linear) for module in model.modules()) and not _packed_weights(model):
+            for name in ("hf_quantizer", "quantization_method", "is_quantized"):
+                vars(model).pop(name, None)
+            vars(model.config).pop("quantization_config", None)
+            for module in filter(experts.uses_operator, model.modules()):
+                experts.use_operator(module, "eager")
+
+
+def _packed_weights(model: nn.Module) -> list[QuantizedTensor]:
+    return [weight for weight in model.parameters() if isinstance(weight, QuantizedTensor)]
+
+
+@functools.wraps(_dense_footprint := PreTrainedModel.get_memory_footprint)
+def _footprint(model: Any, *args: Any, **kwargs: Any) -> int:
+    saved = sum(weight.numel() * weight.itemsize - weight.nbytes for weight in _packed_weights(model))
+    return _dense_footprint(model, *args, **kwargs) - saved
+
+
+# It multiplies each weight's size by its element's, and has no hook for one that stores less.
+PreTrainedModel.get_memory_footprint = _footprint  # type: ignore[method-assign, assignment]
 
 
 def models_around(module: nn.Module) -> list[nn.Module]:

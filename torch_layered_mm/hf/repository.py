@@ -1,23 +1,62 @@
 """A checkpoint's files, which transformers finds in a folder or on the Hub."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
 from ..checkpoints.files import TensorFiles, read_json
+from ..checkpoints.gguf_files import GgufFiles
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
 
-OPTIONS = ("subfolder", "variant", "revision", "token", "cache_dir", "local_files_only", "force_download", "proxies")
+_SPLIT = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
+
+OPTIONS = (
+    "gguf_file",
+    "subfolder",
+    "variant",
+    "revision",
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "force_download",
+    "proxies",
+)
 
 
 class Repository:
-    def __init__(self, name: str | os.PathLike[str], variant: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], variant: str | None = None, gguf_file: str | None = None, **options: Any
+    ) -> None:
         if not isinstance(name, str | os.PathLike):
             raise InvalidInputError(f"name_or_folder is a {type(name).__name__}; expected a string or a path")
         self.name, self._variant, self._options = os.path.expanduser(name), variant, options
+        if gguf_file is None and self.name.lower().endswith(".gguf") and not os.path.isdir(self.name):
+            folder, gguf_file = os.path.split(self.name)
+            self.name = folder or "."
+        self.gguf_file = self._only_gguf_file() if gguf_file is None else os.fspath(gguf_file)
+        if self.gguf_file and variant:
+            raise InvalidInputError(f"variant is given with {self.gguf_file}; expected none for a GGUF file")
+
+    def _only_gguf_file(self) -> str | None:
+        """That of a folder which holds no other kind of model."""
+        folder = Path(self.name, self._options.get("subfolder") or "")
+        if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin")):
+            return None
+        names = sorted({_parts_of(path.name)[0] for path in folder.glob("*.gguf") if "mmproj" not in path.name})
+        if len(names) > 1:
+            raise InvalidInputError(f"{folder} holds {', '.join(names)}; expected gguf_file= to choose one")
+        return names[0] if names else None
+
+    def gguf(self) -> GgufFiles:
+        paths = {name: self.find(name) for name in _parts_of(self.gguf_file or "")}
+        for name in (name for name, path in paths.items() if path is None):
+            raise InvalidInputError(f"{self.name} has no {name}; expected that GGUF file")
+        return GgufFiles(path for path in paths.values() if path)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -31,6 +70,10 @@ class Repository:
                 f"{self.name} is not a folder, and the Hub did not give its {file}: {error}"
             ) from error
         return None if found is None else Path(found)
+
+    def tokenizer(self) -> Any:
+        files = {"gguf_file": _parts_of(self.gguf_file)[0]} if self.gguf_file else {}
+        return AutoTokenizer.from_pretrained(self.name, **files, **self._options)
 
     def settings(self, file: str, required: bool = False) -> Settings | None:
         """Read here, since transformers refuses a byte-order mark."""
@@ -72,6 +115,13 @@ class Repository:
             if name not in tensors.entries:
                 raise InvalidInputError(f"{paths[file]}: tensor {name} is missing; {index.name} expects it there")
         return tensors
+
+
+def _parts_of(file: str) -> list[str]:
+    """The names of all the files of a GGUF model, from that of any."""
+    if (found := _SPLIT.fullmatch(file)) is None:
+        return [file]
+    return [f"{found[1]}-{index:05}-of-{found[2]}.gguf" for index in range(1, max(int(found[2]), 1) + 1)]
 
 
 def _weight_map(index: Path) -> dict[str, str]:

@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from ..checkpoints.formats import layered_mm
-from ..errors import InvalidInputError
+from ..nn import experts
 from ..nn.linear import Linear
 from ..nn.swiglu import SwiGLU
 from ..tensor.subclass import QuantizedTensor
@@ -31,24 +31,28 @@ def flatten(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
         if not isinstance(x, QuantizedTensor)
     }
     packed: dict[str, dict[str, Tensor]] = {}
+    weights: dict[str, dict[str, Any]] = {}
     for keys in holders.values():
         if isinstance(weight := state[keys[0]], QuantizedTensor):
             names = sorted((key.removesuffix(".weight") for key in keys), key=lambda name: name not in layers)
-            if names[0] not in layers:
-                raise InvalidInputError(
-                    f"{keys[0]} is a QuantizedTensor outside a Linear; expected quantize_model's layers"
-                )
-            packed[names[0]], entry = layered_mm.write(weight)
-            layers[names[0]] |= entry | {"tied": names[1:]}
+            parts, entry = layered_mm.write(weight)
+            if names[0] in layers:
+                packed[names[0]] = parts
+                layers[names[0]] |= entry | {"tied": names[1:]}
+            else:  # under its own name, transformers would unstack experts
+                alias = f"{layered_mm.METHOD}.{len(weights)}"
+                weights[keys[0]] = entry | {"tied": keys[1:], "stored_as": alias}
+                tensors |= {f"{alias}.{suffix}": part for suffix, part in parts.items()}
 
-    for index, name in enumerate(_mangled(model, packed, layers)):
+    for index, name in enumerate(_mangled(model, packed, layers), len(weights)):
         layers[name]["stored_as"] = f"{layered_mm.METHOD}.{index}"
         packed[name] = packed.get(name) or {"weight": tensors.pop(f"{name}.weight")}
     for name, parts in packed.items():
         tensors |= {f"{layers[name].get('stored_as', name)}.{suffix}": part for suffix, part in parts.items()}
     tensors[layered_mm.NOTICE] = torch.zeros(1)
     fused = [name for name, module in modules.items() if isinstance(module, SwiGLU)]
-    return tensors, layered_mm.write_table(layers, fused)
+    options = {name: experts.options_of(module) for name, module in modules.items() if experts.stacks_of(module)}
+    return tensors, layered_mm.write_table(layers, fused, weights, {name: own for name, own in options.items() if own})
 
 
 def _mangled(model: Any, packed: dict[str, dict[str, Tensor]], layers: Iterable[str]) -> list[str]:

@@ -1,7 +1,8 @@
 """A quantized checkpoint on its way into a model, while transformers loads it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,68 +12,100 @@ from transformers.core_model_loading import WeightRenaming
 
 from ..checkpoints.layers import QuantizedLayers
 from ..errors import InvalidInputError
+from ..nn import experts
 from ..nn.divided import Divided
 from ..nn.foreign import is_conv1d
-from ..nn.linear import rows_of
 from ..tensor.subclass import QuantizedTensor
+
+
+@dataclass
+class Lazy:
+    """Stands for a tensor as a safetensors slice does, so that one layer is read and converted at a time."""
+
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        with torch.device("cpu"):  # transformers builds the model with meta as the default
+            return self.read()
 
 
 class Source:
     """`prepare` sees the model on the meta device, and `finish` once the tensors are in."""
 
-    def __init__(self, layers: QuantizedLayers) -> None:
-        self.layers, self.files = layers, layers.files
+    def __init__(self, where: Callable[..., str]) -> None:
+        self.where = where
+        self.state_dict: dict[str, Any] = {}  # what transformers is to load, if it reads no files. `prepare` fills it
         self.element_sizes: dict[str, float] = {}  # of the weights that arrive packed, for `device_map="auto"`
-
-    def state_dict(self) -> dict[str, Any]:
-        """What transformers is to load, if it doesn't read the files itself."""
-        return self.files.read(self.layers.dense_names())
 
     def prepare(self, model: Any) -> None:
         self.model = model
-        self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
-        self._renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-        for key in self.layers.dense_names():
-            name = self.module_name(key.removesuffix(".scales")) if key.endswith(".scales") else None
-            if name and not [*self.modules[name].parameters(), *self.modules[name].children()]:
-                model.set_submodule(name, Divided(self.modules[name], torch.empty(self.files.entries[key].shape)))
-        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self.shapes = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
 
     def finish(self) -> None:
+        self.state_dict.clear()
         for name, parameter in self.model.named_parameters():
             # With a quantizer present, some releases of transformers take a tensor of any shape.
-            if parameter.shape != (shape := self._shapes.get(name, parameter.shape)):
+            if parameter.shape != (shape := self.shapes.get(name, parameter.shape)):
                 raise InvalidInputError(
-                    f"{self.files.where([name])}: tensor {name} has shape {tuple(parameter.shape)}; the config expects "
+                    f"{self.where([name])}: tensor {name} has shape {tuple(parameter.shape)}; the config expects "
                     f"{tuple(shape)}"
                 )
             if isinstance(parameter, QuantizedTensor):
                 parameter.requires_grad_(False)
+        for module in experts.named_stacks(self.model).values():
+            experts.use_operator(module)
+
+    def holder(self, key: str) -> Any:
+        return self.model.get_submodule(key.rpartition(".")[0])
+
+    def can_stay_packed(self, key: str) -> bool:
+        """Any other weight, such as a router's, is dequantized."""
+        module = self.holder(key)
+        return isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module) or bool(experts.stacks_of(module))
+
+
+class LayerSource(Source):
+    """One in safetensors, where a quantized layer is a few tensors under its name."""
+
+    def __init__(self, layers: QuantizedLayers) -> None:
+        super().__init__(layers.files.where)
+        self.layers, self.files = layers, layers.files
+        self.state_dict = self.files.read(layers.dense_names())
+
+    def prepare(self, model: Any) -> None:
+        self.model = model
+        self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+        self.rules = get_model_conversion_mapping(model)
+        for key in self.layers.dense_names():
+            name = self.module_name(key.removesuffix(".scales")) if key.endswith(".scales") else None
+            if name and not [*self.modules[name].parameters(), *self.modules[name].children()]:
+                model.set_submodule(name, Divided(self.modules[name], torch.empty(self.files.entries[key].shape)))
+        super().prepare(model)
+
+    def renamed(self, key: str) -> str:
+        for rule in self.rules:
+            key = rule.rename_source_key(key)[0] if isinstance(rule, WeightRenaming) else key
+        return key
 
     def module_name(self, stored: str) -> str | None:
         """The model's name for a module in the files."""
-        renamed = f"{stored}.weight"
-        for rule in self._renamings:
-            renamed = rule.rename_source_key(renamed)[0]
-        return self.own_name(renamed.removesuffix(".weight")) or self.own_name(stored)
+        return self.own_name(self.renamed(f"{stored}.weight").removesuffix(".weight")) or self.own_name(stored)
 
     def own_name(self, name: str) -> str | None:
         """The model may have another head than the stored one had."""
         prefix = f"{self.model.base_model_prefix}."
         return next((each for each in (name, prefix + name, name.removeprefix(prefix)) if each in self.modules), None)
 
-    def read(self, layer: str, name: str | None, config_name: str, dtype: torch.dtype) -> Tensor:
-        """A layer's weight as (N, K), checked against the module of that name."""
-        with torch.device("cpu"):  # transformers builds the model with meta as the default
-            weight = self.layers.read(layer, dtype, config_name)
-        if name is not None and weight.shape != (shape := rows_of(self.modules[name]).shape):
+    def own_key(self, key: str) -> str | None:
+        """The same for a parameter."""
+        module, _, attribute = key.rpartition(".")
+        own = f"{self.own_name(module)}.{attribute}"
+        return own if own in self.shapes else None
+
+    def check_shape(self, layer: str, weight: Tensor, shape: tuple[int, ...]) -> None:
+        if weight.shape != shape:
             cause = f"its tensors make a weight of shape {tuple(weight.shape)}; the config expects {tuple(shape)}"
             raise self.layers.blame(layer, cause)
-        return weight
-
-    def check_holder(self, layer: str, name: str) -> None:
-        if not isinstance(module := self.modules[name], nn.Linear | nn.Embedding) and not is_conv1d(module):
-            raise self.no_layer(layer)
 
     def no_layer(self, layer: str) -> InvalidInputError:
         return self.layers.blame(layer, f"it is quantized, but is no linear layer of {type(self.model).__name__}")

@@ -81,18 +81,38 @@ def values(fetched: Fetched, OPERAND: tl.constexpr) -> tl.tensor:
             tile = tl.trans(decode(tl.trans(tile), STAGE.decode))
         else:
             tile = decode(tile, STAGE.decode)
-        if OPERAND.reader.zero is not None:
+        if STAGE.multiply_add is not None:
+            tile = _with_float_zero(tile, fetched, STAGE)
+        elif OPERAND.reader.zero is not None:
             BIAS: tl.constexpr = 0 if STAGE.decode.ptx is None else STAGE.decode.ptx.bias
             offset = -to_float(fetched.zero, BIAS, tl.float64 if STAGE.arithmetic == tl.float64 else tl.float32)
             offset = views.spread(offset.to(STAGE.arithmetic), ROWS, DEPTH)
             tile = tile.to(STAGE.arithmetic) + offset if STAGE.add is None else _in_pairs(STAGE.add, tile, offset)
-        if STAGE.scaling == "operand":
+        if STAGE.scaling == "operand" and STAGE.multiply_add is None:
             scale = views.spread(_scale_values(fetched.scale, STAGE, STAGE.arithmetic), ROWS, DEPTH)
             if STAGE.multiply is None:
                 tile = tile.to(STAGE.arithmetic) * scale
             else:
                 tile = _in_pairs(STAGE.multiply, tile, scale)
     return tile.to(STAGE.register)
+
+
+@triton.jit
+def _with_float_zero(biased: tl.tensor, fetched: Fetched, STAGE: tl.constexpr) -> tl.tensor:
+    """(code - zero) * scale in two float16 instructions for each pair, as with an integer zero.
+
+    Beside the decoder's bias the zero rounds to an integer, which is subtracted exactly. The fraction that is left is
+    never larger than code - zero, so its product with the scale can be rounded and added.
+    """
+    ROWS: tl.constexpr = biased.shape[0]
+    DEPTH: tl.constexpr = biased.shape[1]
+    base = tl.full((), -STAGE.decode.ptx.bias, tl.float16)
+    scale, offset = _scale_values(fetched.scale, STAGE, tl.float16), base - fetched.zero
+    rest = (base - offset - fetched.zero) * scale
+    steps = _in_pairs(STAGE.add, biased, views.spread(offset, ROWS, DEPTH))
+    terms = [steps, views.spread(scale, ROWS, DEPTH), views.spread(rest, ROWS, DEPTH)]
+    bits = tl.inline_asm_elementwise(STAGE.multiply_add, "=r,r,r,r", terms, tl.int16, is_pure=True, pack=2)
+    return bits.to(tl.float16, bitcast=True)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Puts a model's linear layers on the operator."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,12 @@ from ..quant.windows import slab_size, windows
 from ..tensor import QuantizedTensor
 from ..tensor.quantization import quantize_weight
 from ..tensor.subclass import parts_of
+from .experts import stacks_of, use_operator
 from .foreign import is_conv1d
-from .linear import as_parameter, checked_options, convert_to_linear
+from .linear import as_parameter, checked_options, convert_to_linear, is_linear, is_variant
+from .names import Overrides
 from .report import LayerReport, Report
-from .weights import Overrides, Weight, select, weights_of
+from .weights import Weight, layer_name, select, weights_of
 
 
 def convert_model(
@@ -31,17 +34,23 @@ def convert_model(
     search: bool = False,
     progress: bool | None = None,
     on_change: Callable[[nn.Module], None] = lambda model: None,
+    left_out: Sequence[str] = (),
 ) -> Report:
     """`quantize_model`'s work. `on_change` is called if the model would no longer be stored as a dense one."""
     if filter is not None and not callable(filter):
         raise InvalidInputError(f"filter is a {type(filter).__name__}; expected a function of a name and a module")
     options = checked_options(0, activation_scheme=activation_scheme, strategy=strategy)
     input_scheme = options["activation_scheme"]
-    weights = select(model, scheme, overrides, filter)
+    weights = select(model, scheme, overrides, filter, left_out)
     if input_scheme is not None and not any(weight.layers and not weight.reason for weight in weights):
         raise InvalidInputError(f"activation_scheme is {input_scheme}, but no weight is quantized; expected a scheme")
-    bytes_before = _nbytes(model)
+    bytes_before = nbytes_of(model)
     converted = [weight for weight in weights if weight.layers]
+    variants = {type(layer).__name__ for weight in converted for layer in weight.layers.values() if is_variant(layer)}
+    if variants and (input_scheme or strategy):
+        warnings.warn(
+            f"{', '.join(variants)} keeps its own forward, without activation_scheme or strategy", stacklevel=3
+        )
     changes_format = strategy is not None or any(
         not weight.reason or any(map(is_conv1d, weight.layers.values())) for weight in converted
     )
@@ -52,7 +61,8 @@ def convert_model(
     for weight, own_scheme in with_bar(chosen, "Quantizing", "layer", progress):
         quantized = quantize_weight(weight.names[0], weight.rows, own_scheme, search=search)
         errors[weight], devices[weight] = _relative_error(quantized, weight.rows), quantized.device
-        packed[weight] = quantized if quantized.is_meta else quantized.cpu()
+        stored = quantized.mT if weight.is_transposed and quantized.dim() > 2 else quantized  # a Conv1D turns instead
+        packed[weight] = stored if stored.is_meta else stored.cpu()
     with _undone_on_failure(module for weight in converted for _, module, _ in weight.holders):
         for weight in converted:
             _install(weight, packed.pop(weight, None), input_scheme, options["strategy"])
@@ -63,15 +73,24 @@ def convert_model(
     finally:  # the dense weights are gone by now, so an interrupt waits for the rest
         _move_back(devices)
 
-    layers, dense = {}, {}
+    for weight in converted:
+        for module in weight.layers.values():
+            if stacks_of(module) and type(weight.tensor) in (nn.Parameter, QuantizedTensor):
+                use_operator(module)
+    return report_of(weights, errors, bytes_before, nbytes_of(model))
+
+
+def report_of(weights: list[Weight], errors: dict[Weight, float | None], before: int, after: int) -> Report:
+    """`errors` has the weights that have just been quantized."""
+    layers, dense, kept = {}, {}, []
     for weight in weights:
-        tensor = weight.tensor
+        tensor, names = weight.tensor, [layer_name(*holder) for holder in weight.holders]
         if isinstance(tensor, QuantizedTensor):
-            entry = LayerReport(str(tensor.scheme), errors.get(weight), tensor.nbytes)
-            layers.update({name: entry for name, _, _ in weight.holders})
+            layers.update(dict.fromkeys(names, LayerReport(str(tensor.scheme), errors.get(weight), tensor.nbytes)))
+            kept += names if weight not in errors else []
         elif tensor.dim() > 1:
             dense.update(dict.fromkeys(weight.names, weight.reason))
-    return Report(bytes_before, _nbytes(model), layers, dense)
+    return Report(before, after, layers, dense, tuple(kept))
 
 
 @contextlib.contextmanager
@@ -107,14 +126,14 @@ def _install(weight: Weight, quantized: Tensor | None, activation_scheme: str | 
     else:
         parameter = None
     for name, module, attribute in weight.holders:
-        if name in weight.layers:
-            layer = convert_to_linear(module, parameter)
-            if activation_scheme is not None and not weight.reason:
-                layer.activation_scheme = activation_scheme
-            if strategy is not None:
-                layer.strategy = strategy
+        is_converted = layer_name(name, module, attribute) in weight.layers
+        if is_converted and is_linear(module):
+            convert_to_linear(module, parameter)
         elif parameter is not None:
             setattr(module, attribute, parameter)
+        if is_converted and (is_linear(module) or stacks_of(module)):
+            options = {"activation_scheme": None if weight.reason else activation_scheme, "strategy": strategy}
+            vars(module).update({option: value for option, value in options.items() if value is not None})
 
 
 def _relative_error(quantized: QuantizedTensor, dense: Tensor) -> float | None:
@@ -130,7 +149,7 @@ def _relative_error(quantized: QuantizedTensor, dense: Tensor) -> float | None:
     return error / total if total else 0.0
 
 
-def _nbytes(model: nn.Module) -> int:
+def nbytes_of(model: nn.Module) -> int:
     tensors = [*(weight.tensor for weight in weights_of(model)), *model.buffers()]
     return sum(
         tensor.nbytes for tensor in tensors if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)

@@ -1,4 +1,4 @@
-"""Recognizes transformers' and accelerate's modules without importing either: a model that has one has done that."""
+"""Recognizes the modules of transformers, accelerate and PEFT without importing those: the model has done that."""
 
 import sys
 from typing import Any
@@ -9,6 +9,22 @@ from torch import nn
 def is_conv1d(module: nn.Module) -> bool:
     """transformers' linear layer with a (K, N) weight."""
     return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def as_conv1d(module: Any) -> None:
+    module.__class__ = sys.modules["transformers.pytorch_utils"].Conv1D
+
+
+def was_conv1d(module: nn.Module) -> bool:
+    return "nf" in vars(module) and "transformers.pytorch_utils" in sys.modules
+
+
+def adapters_of(model: nn.Module) -> set[nn.Module]:
+    """The modules that PEFT has added, to be trained."""
+    added = (
+        getattr(layer, name, None) for layer in model.modules() for name in getattr(layer, "adapter_layer_names", ())
+    )
+    return {inner for module in added if isinstance(module, nn.Module) for inner in module.modules()}
 
 
 def is_offloaded(module: nn.Module) -> bool:

@@ -55,7 +55,7 @@ class Linear(nn.Linear):
             if (result := shortcut(input, weight, bias, self.activation, self.strategy, True, scheme)) is not None:
                 return result
         if scheme is not None:
-            input = _quantized_input(input, scheme)
+            input = quantized_input(input, scheme)
         return linear(input, weight, bias, self.activation, self.strategy)
 
     def extra_repr(self) -> str:
@@ -89,7 +89,7 @@ def checked_options(
     }
 
 
-def _quantized_input(x: Tensor, scheme: str) -> Tensor:
+def quantized_input(x: Tensor, scheme: str) -> Tensor:
     if x.dim() == 0 or isinstance(x, QuantizedTensor):
         raise InvalidInputError(
             "input is a number or is quantized; a layer with an activation_scheme expects dense rows"
@@ -101,8 +101,14 @@ def _quantized_input(x: Tensor, scheme: str) -> Tensor:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Subclasses are left out: they compute something else, or their parent reads the weight itself."""
+    """Whether it can become a `Linear`. A subclass can't, since it may compute something else."""
     return type(module) in (nn.Linear, Linear) or is_conv1d(module)
+
+
+def is_variant(module: nn.Module) -> bool:
+    """A subclass, whose own `forward` can multiply a packed weight. That of `nn.MultiheadAttention` never runs."""
+    is_subclass = isinstance(module, nn.Linear) and not is_linear(module)
+    return is_subclass and not isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
 
 def rows_of(module: nn.Module) -> Tensor:

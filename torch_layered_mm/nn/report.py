@@ -1,5 +1,8 @@
 """What `quantize_model` did."""
 
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,22 +15,39 @@ class LayerReport(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """`layers` has each quantized layer by module name, and `dense` the reason for each other weight by its name."""
+    """`layers` has each quantized layer by its name, and `dense` the reason for each other weight by its name."""
 
     bytes_before: int
     bytes_after: int
     layers: dict[str, LayerReport]
     dense: dict[str, str]
+    kept: tuple[str, ...] = ()  # the layers that were quantized already
 
     def __str__(self) -> str:
-        lines = [f"{_size(self.bytes_before)} -> {_size(self.bytes_after)}, {len(self.layers)} layers quantized"]
-        width = max(map(len, [*self.layers, *self.dense]), default=0)
-        for name, (scheme, error, nbytes) in self.layers.items():
-            lines.append(
-                f"  {name:{width}}  {scheme}, {_size(nbytes)}" + ("" if error is None else f", error {error:.2%}")
-            )
-        lines += [f"  {name:{width}}  dense: {reason}" for name, reason in self.dense.items()]
-        return "\n".join(lines)
+        summary = f"{_size(self.bytes_before)} -> {_size(self.bytes_after)}, "
+        summary += f"{len(self.layers) - len(self.kept)} layers quantized"
+        for scheme, count in Counter(self.layers[name].scheme for name in self.kept).items():
+            summary += f", {count} left as {scheme}"
+        rows = list(self._rows())
+        width = max((len(name) for name, _ in rows), default=0)
+        return "\n".join([summary, *(f"  {name:{width}}  {text}" for name, text in rows)])
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        for title, names in _folded({name: layer.scheme for name, layer in self.layers.items()}):
+            layers = [self.layers[name] for name in names]
+            errors = [layer.error for layer in layers if layer.error is not None]
+            error = f", error {'up to ' * (len(names) > 1)}{max(errors):.2%}" if errors else ""
+            yield title, f"{layers[0].scheme}, {_size(sum(layer.nbytes for layer in layers))}{error}"
+        yield from ((title, f"dense: {self.dense[names[0]]}") for title, names in _folded(self.dense))
+
+
+def _folded(kinds: dict[str, str]) -> Iterator[tuple[str, list[str]]]:
+    """Names of one kind that differ only in their numbers share a title."""
+    groups = defaultdict(list)
+    for name, kind in kinds.items():
+        groups[re.sub(r"\b\d+\b", "*", name), kind].append(name)
+    for (pattern, _), names in groups.items():
+        yield f"{pattern} ({len(names)})" if len(names) > 1 else names[0], names
 
 
 def _size(nbytes: int) -> str:

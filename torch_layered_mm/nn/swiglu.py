@@ -1,5 +1,6 @@
 """Fuses the gate and up layers of Llama-style MLPs into one call of the operator."""
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..call.activations import ACTIVATIONS
 from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
 from ..tensor.subclass import parts_of, wrap
@@ -20,12 +22,34 @@ _CHILDREN = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 class SwiGLU(nn.Module):
     """`down_proj(silu(gate(x)) * up(x))`, with the rows of gate and up alternating in `swiglu_proj`."""
 
+    shell: Any = None  # the MLP that it stands for, without its layers
+
     def __init__(self, swiglu_proj: Linear, down_proj: nn.Module) -> None:
         super().__init__()
         self.swiglu_proj, self.down_proj = swiglu_proj, down_proj
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An adapter that wraps the layer adds to its sums, so the gate then moves out of the layer."""
+        if name == "swiglu_proj":
+            for inner in (getattr(self, name, value), value):
+                if isinstance(inner, Linear):
+                    inner.activation = "swiglu" if inner is value else None
+        super().__setattr__(name, value)
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.swiglu_proj(x))
+        y = self.swiglu_proj(x)
+        return self.down_proj(y if isinstance(self.swiglu_proj, Linear) else ACTIVATIONS["swiglu"].apply(y))
+
+
+class GatedMlp(nn.Module):
+    """Stands in for an MLP whose class a model pickled by 0.1.0 has forgotten."""
+
+    gate_proj: nn.Module
+    up_proj: nn.Module
+    down_proj: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 def fuse_mlps(model: nn.Module, on_change: Callable[[nn.Module], None]) -> list[str]:
@@ -88,7 +112,28 @@ def fused_mlp(mlp: Any) -> SwiGLU | None:
         layer.bias = _interleaved(gate.bias, up.bias)
     fused = SwiGLU(layer.train(gate.training), mlp.down_proj)
     fused.training = mlp.training
+    vars(fused)["shell"] = _with_children(mlp, gate_proj=None, up_proj=None, down_proj=None)  # not a child
     return fused
+
+
+def unfused_mlp(fused: SwiGLU) -> nn.Module:
+    """With dense or quantized weights of the same values. `fused` stays as it is."""
+    both, layers = fused.swiglu_proj, {}
+    options: dict[str, Any] = {**both._options(), "activation": None}
+    for first, name in enumerate(("gate_proj", "up_proj")):
+        rows = torch.arange(first, both.out_features, 2, device=both.weight.device)
+        layers[name] = Linear(both.in_features, len(rows), False, "meta", **options).train(both.training)
+        for key, part in both.named_parameters():
+            setattr(layers[name], key, as_parameter(part.detach().index_select(0, rows), part.requires_grad))
+    mlp = _with_children(fused.shell or GatedMlp(), **layers, down_proj=fused.down_proj)
+    mlp.training = fused.training
+    return mlp
+
+
+def _with_children(module: nn.Module, **children: nn.Module | None) -> nn.Module:
+    changed = copy.copy(module)
+    changed._modules = {**module._modules, **children}
+    return changed
 
 
 def _kind(layer: nn.Linear) -> list[Any]:

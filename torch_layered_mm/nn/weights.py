@@ -1,7 +1,6 @@
 """Decides what becomes of each weight of a model, without changing anything."""
 
-import fnmatch
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,10 +10,10 @@ from ..errors import InvalidInputError
 from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor
 from ..tensor.quantization import checked_recipe
-from .foreign import is_conv1d, is_offloaded
-from .linear import is_linear, rows_of
-
-Overrides = Mapping[str, Scheme | str | None]
+from .experts import named_stacks, stacks_of
+from .foreign import adapters_of, is_conv1d, is_offloaded
+from .linear import is_linear, is_variant
+from .names import Overrides, Schemes, is_under, mixture_of
 
 
 @dataclass(eq=False)
@@ -22,7 +21,7 @@ class Weight:
     """One weight, with every place that holds it. It refers to modules only, so that a replaced tensor is freed."""
 
     holders: list[tuple[str, nn.Module, str]] = field(default_factory=list)  # module name, module, attribute
-    layers: dict[str, nn.Module] = field(default_factory=dict)  # the holders that become a `Linear`
+    layers: dict[str, nn.Module] = field(default_factory=dict)  # the holders that are converted, by `layer_name`
     scheme: Scheme | None = None  # to quantize it with
     reason: str = ""  # why not
 
@@ -35,8 +34,22 @@ class Weight:
         return [f"{name}.{attribute}".removeprefix(".") for name, _, attribute in self.holders]
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether it is stored as (K, N)."""
+        return is_transposed(self.holders[0][1])
+
+    @property
     def rows(self) -> Tensor:
-        return rows_of(next(iter(self.layers.values())))
+        return self.tensor.detach().mT if self.is_transposed else self.tensor
+
+
+def is_transposed(module: nn.Module) -> bool:
+    return is_conv1d(module) or bool(stacks_of(module) and module.is_transposed)
+
+
+def layer_name(name: str, module: nn.Module, attribute: str) -> str:
+    """A stack of experts goes by its weight's name, and any other layer by its module's."""
+    return f"{name}.{attribute}".removeprefix(".") if attribute in stacks_of(module) else name
 
 
 def weights_of(model: nn.Module) -> list[Weight]:
@@ -54,22 +67,27 @@ def select(
     scheme: Scheme | str | None,
     overrides: Overrides | None,
     filter: Callable[[str, nn.Module], bool] | None = None,
+    left_out: Sequence[str] = (),
 ) -> list[Weight]:
-    default = None if scheme is None else Scheme.parse(scheme)
-    patterns = checked_overrides(overrides)
-    names = [name for name, module in model.named_modules(remove_duplicate=False) if is_linear(module)]
-    for pattern in patterns:
-        if not fnmatch.filter(names, pattern):
-            raise InvalidInputError(f"overrides: {pattern!r} matches no linear layer; expected names like {names[:3]}")
-
-    def scheme_of(name: str) -> Scheme | None:
-        return next((patterns[pattern] for pattern in patterns if fnmatch.fnmatchcase(name, pattern)), default)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    linear = [name for name, module in modules.items() if is_linear(module) or is_variant(module)]
+    routers = {name for name in linear if hasattr(modules.get(mixture_of(name)), "experts")}  # type: ignore[arg-type]
+    embeddings = [name for name, module in modules.items() if isinstance(module, nn.Embedding) and not module.max_norm]
+    usual = [name for name in (*linear, *named_stacks(model)) if name not in routers]
+    schemes, adapters = Schemes(scheme, overrides, usual, [*routers, *embeddings]), adapters_of(model)
+    named_embeddings = {name for name in embeddings if schemes.of(name)}
+    convertible = {*usual, *routers, *named_embeddings}
 
     weights = weights_of(model)
     for weight in weights:
-        layers = {name: module for name, module, key in weight.holders if key == "weight" and is_linear(module)}
+        holders = (
+            (layer_name(*each), each[1]) for each in weight.holders if each[2] in ("weight", *stacks_of(each[1]))
+        )
+        layers = {name: module for name, module in holders if name in convertible}
         if not layers:
             weight.reason = _why_no_layer(weight)
+        elif not adapters.isdisjoint(layers.values()):
+            weight.reason = "part of an adapter"
         elif filter is not None and not all(filter(name, module) for name, module in layers.items()):
             weight.reason = "left out by the filter"
         elif len({is_conv1d(module) for _, module, _ in weight.holders}) > 1:
@@ -77,17 +95,14 @@ def select(
         elif any(map(is_offloaded, layers.values())):
             weight.reason = "offloaded by accelerate"
         else:
-            weight.layers = layers
-            _choose(weight, {name: scheme_of(name) for name in layers}, named=any(name in patterns for name in layers))
+            weight.layers, named = layers, layers.keys() & {*schemes.patterns, *named_embeddings}
+            if not isinstance(weight.tensor, QuantizedTensor) and any(is_under(name, left_out) for name in layers):
+                weight.reason = "in modules_to_not_convert"
+                continue
+            _choose(weight, {name: schemes.of(name) for name in named & named_embeddings or layers}, bool(named))
+            if weight.reason and routers.issuperset(layers) and not any(map(schemes.of, layers)):
+                weight.reason = "a router"
     return weights
-
-
-def checked_overrides(overrides: Overrides | None) -> dict[str, Scheme | None]:
-    if overrides is None:
-        return {}
-    if not isinstance(overrides, Mapping) or not all(isinstance(pattern, str) for pattern in overrides):
-        raise InvalidInputError(f"overrides is {overrides!r}; expected a mapping from name patterns to schemes")
-    return {key: None if text is None else Scheme.parse(text, f"overrides[{key!r}]") for key, text in overrides.items()}
 
 
 def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool) -> None:
@@ -95,7 +110,7 @@ def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool) -> N
     if others:
         listed = ", ".join(f"{name}: {scheme}" for name, scheme in schemes.items())
         raise InvalidInputError(f"layers that share a weight have different schemes ({listed}); expected one")
-    tied = {name: module for name, module, _ in weight.holders if name not in weight.layers}
+    tied = {each[0]: each[1] for each in weight.holders if layer_name(*each) not in weight.layers}
     if isinstance(weight.tensor, QuantizedTensor):
         return
     if scheme is None:
@@ -104,12 +119,14 @@ def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool) -> N
         weight.reason = f"it is a {type(weight.tensor).__name__}"
     elif tied and not (named and all(isinstance(module, nn.Embedding) for module in tied.values())):
         weight.reason = f"{next(iter(weight.layers))} is tied to {next(iter(tied))}"
-    elif tied and scheme.mn:
+    elif scheme.mn and any(isinstance(module, nn.Embedding) for _, module, _ in weight.holders):
         raise InvalidInputError(
             f"scheme is {scheme} for {weight.names[0]}; expected no -mn, as an embedding reads rows"
         )
     elif len(scheme.block) > 2:
-        raise InvalidInputError(f"scheme is {scheme}, with batch blocks; expected none, as a layer's weight is 2-D")
+        raise InvalidInputError(
+            f"scheme is {scheme}, with batch blocks; expected none, as each matrix is quantized by itself"
+        )
     else:
         try:
             checked_recipe(weight.rows, scheme, name="it")
@@ -123,10 +140,14 @@ def _why_no_layer(weight: Weight) -> str:
     kind = type(module).__name__
     if isinstance(module, nn.Embedding):
         return "an embedding"
+    if stacks_of(module):
+        return "it is no stack of the experts' matrices"
+    if kind.endswith("Router"):
+        return "a router"
     if weight.tensor.dim() == 3 and not isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
-        return f"a 3-D weight of {kind}; stacked experts need a grouped product"
+        return f"a 3-D weight of {kind}, which lacks transformers' experts interface"
     if isinstance(module, nn.Linear):
-        return f"{kind} is a variant of nn.Linear that may use its weight in other ways"
+        return f"{kind} is a variant of nn.Linear whose parent reads its weight"
     return f"{kind} is not a linear layer"
 
 

@@ -205,6 +205,10 @@ _NF4 = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
 
+# bitsandbytes' FP4, scaled to a largest value of 1, and ggml's IQ4.
+_FP4 = tuple(torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3], dtype=torch.float32, device="cpu").div(12).tolist())
+_IQ4 = (-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0)
+
 FORMATS: dict[str, Format] = {
     format.name: format
     for format in (
@@ -218,5 +222,7 @@ FORMATS: dict[str, Format] = {
         Float("e5m2", 8, torch.float8_e5m2),
         E2M1("e2m1", 4, torch.float4_e2m1fn_x2, _E2M1 + tuple(-value for value in _E2M1)),
         LookUp("nf4", 4, table=_NF4),
+        LookUp("fp4", 4, table=_FP4 + tuple(-value for value in _FP4)),
+        LookUp("iq4", 4, table=_IQ4),
     )
 }

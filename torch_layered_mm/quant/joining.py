@@ -1,11 +1,15 @@
 """Joins quantized tensors without decoding them."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
 
+from .packing import pack
 from .parts import COVERS, FACTORS, Parts, refusal, same_values
+from .scales import decode_scale
+from .scheme import Scheme
 
 
 def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
@@ -55,6 +59,47 @@ def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
             parts[at] = parts[at].expand(shape)
         joined[name] = torch.cat(parts, axis)
     return first._replace(**joined, order=None if first.order is None else first.order.clone()).in_fast_layout()
+
+
+def joinable(pieces: Sequence[Parts]) -> list[Parts] | None:
+    """The same (…, N, K) values in one scheme, with blocks that end where the rows do.
+
+    None if they have no scheme in common.
+    """
+    kinds = {(piece.scheme, *(part.dtype for part in piece.tensors().values())) for piece in pieces}
+    if len(kinds) > 1:
+        if not all(map(_counts_steps, pieces)):
+            return None
+        pieces = _as_unsigned(pieces)
+    axis = pieces[0].rank - 2
+    block = pieces[0].blocks[axis]
+    if block == 0 and len({piece.shape[axis] for piece in pieces}) == 1:
+        return [piece.with_block(axis, piece.shape[axis]) for piece in pieces]
+    is_whole = block and not any(piece.shape[axis] % block for piece in pieces)
+    return [piece if is_whole else piece.refined(axis) for piece in pieces]
+
+
+def _counts_steps(parts: Parts) -> bool:
+    format = parts.scheme.format
+    is_plain = parts.global_scale is None and parts.order is None and parts.blocks[-2] == 1 and not parts.scheme.mn
+    return is_plain and (format.is_integer or bool(format.table and all(2 * x % 1 == 0 for x in format.table)))
+
+
+def _as_unsigned(pieces: Sequence[Parts]) -> list[Parts]:
+    formats = [piece.scheme.format for piece in pieces]
+    bits = max(format.bits if format.is_integer else 8 for format in formats)
+    scheme = Scheme(f"uint{bits}", (1, math.gcd(*(piece.blocks[-1] for piece in pieces))))
+
+    def widened(piece: Parts) -> Parts:
+        format, k = piece.scheme.format, piece.shape[-1]
+        step, lowest = 0.5 if any(value % 1 for value in format.table) else 1, format.range()[0]
+        codes = format.decode(piece.codes, piece.rank - 1, torch.float16).sub_(lowest).div_(step).to(torch.uint8)
+        groups = torch.arange(0, k, scheme.block[1] or k, device=codes.device) // (piece.blocks[-1] or k)
+        scale = decode_scale(piece.scale, torch.float32) * step
+        zero = torch.full_like(scale, -lowest / step) + (0 if piece.zero is None else piece.zero)
+        return Parts(pack(codes, bits), scale[..., groups], zero[..., groups], None, None, scheme, -1)
+
+    return [widened(piece) for piece in pieces]
 
 
 def _check_alike(first: Parts, other: Parts, axis: int) -> None:

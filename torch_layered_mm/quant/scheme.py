@@ -23,7 +23,7 @@ PRESETS = {
 _NAMED_LEVELS: dict[str, tuple[int, ...]] = {"channel": (1, 0), "tensor": (0, 0)}
 _EXPECTED = (
     f"<value>-<level>[-mn] with a value among {', '.join(FORMATS)} and a level of g<G>, b<F>x<G>, channel or tensor, "
-    f"or one of {', '.join(PRESETS)}"
+    f"as in int4-g128 or nf4-g64, or one of {', '.join(PRESETS)}"
 )
 
 
@@ -65,7 +65,9 @@ class Scheme:
             raise InvalidInputError(f"{name} has {len(text)} characters; expected at most {MAX_LENGTH}")
         scheme = _parse(text)
         if scheme is None:
-            raise InvalidInputError(f"{name}: unknown scheme {text!r}; expected {_EXPECTED}")
+            value = text.strip().lower()
+            hint = f"a group size too, such as '{value}-g64'" if value in FORMATS else _EXPECTED
+            raise InvalidInputError(f"{name}: unknown scheme {text!r}; expected {hint}")
         return scheme
 
     def __str__(self) -> str:

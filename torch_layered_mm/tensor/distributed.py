@@ -12,11 +12,11 @@ from torch import Tensor
 from .. import torch_private
 from ..integers import cdiv
 from ..op.late import after_import
-from ..quant.dtypes import E8M0
+from ..quant.dtypes import E8M0, FLOATS
 from ..quant.parts import Parts, refusal
 from . import operations  # noqa: F401  (it registers the view that is extended here)
 from .subclass import OPERATORS, QuantizedTensor, handles, parts_of, wrap
-from .transport import fill, from_bytes, padded, paste, to_bytes, zeros
+from .transport import fill, from_bytes, padded, paste, room_for_rows, to_bytes, zeros
 
 aten, c10d = torch.ops.aten, torch.ops.c10d
 
@@ -25,7 +25,9 @@ aten, c10d = torch.ops.aten, torch.ops.c10d
 
 @handles(OPERATORS, aten.new_zeros.default)
 def _new_zeros(x: QuantizedTensor, shape: Sequence[int], dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
-    return wrap(zeros(parts_of(x), shape, broadcast=True), x.dtype).to(device, dtype)
+    if len(shape) != x.dim() or dtype not in (None, *FLOATS):
+        return torch.zeros(shape, dtype=dtype or x.dtype, device=device or x.device)
+    return wrap(room_for_rows(parts_of(x), shape), x.dtype).to(device, dtype)
 
 
 @handles(OPERATORS, aten.new_empty.default)

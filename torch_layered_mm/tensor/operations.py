@@ -80,26 +80,30 @@ def _dequantize_frozen(x: QuantizedTensor) -> Tensor:
         return parts_of(x).dense(x.dtype)
 
 
-def _register_transpose(function: Any, operator: Callable[[Tensor], Tensor]) -> None:
-    """`x @ w.T` transposes on every call, and for a matrix this skips the dispatcher."""
+def _register_transpose(function: Any, operator: Callable[[Tensor], Tensor], ranks: tuple[int, ...] = (2,)) -> None:
+    """`x @ w.T` transposes on every call, and for a matrix or a stack of them this skips the dispatcher."""
 
     @handles(FUNCTIONS, function)
     def transpose(x: QuantizedTensor) -> Tensor:
         with DisableTorchFunctionSubclass():
-            if x.dim() != 2 or is_tracing():
+            if x.dim() not in ranks or is_tracing():
                 return operator(x)
-            zero, factor = (None if part is None else part.t() for part in (x.zero, x.global_scale))
-            shape, view = x.shape, x._view or View((x.shape[1], 1), frozenset(), False)
+            zero, factor = (part.mT if part is not None and part.dim() else part for part in (x.zero, x.global_scale))
+            view, scale = x._view or View(x.stride(), frozenset(), False), x.scale.mT if x.scale.dim() else x.scale
             result = QuantizedTensor(
-                x.codes.t(), x.scale.t(), zero, factor, x.order, x._along_k, other_dim(x.k_dim), x.dtype, shape[::-1]
+                x.codes.mT, scale, zero, factor, x.order, x._along_k, other_dim(x.k_dim), x.dtype, _turned(x.shape)
             )
-            result._view = View(view.strides[::-1], view.shared, view.is_snapshot)
+            result._view = View(_turned(view.strides), view.shared, view.is_snapshot)
             return result
+
+
+def _turned(sizes: Sequence[int]) -> tuple[int, ...]:
+    return (*sizes[:-2], sizes[-1], sizes[-2])
 
 
 _register_transpose(Tensor.t, lambda x: x.t())
 _register_transpose(Tensor.T.__get__, lambda x: x.T)  # type: ignore[attr-defined]
-_register_transpose(Tensor.mT.__get__, lambda x: x.mT)  # type: ignore[attr-defined]
+_register_transpose(Tensor.mT.__get__, lambda x: x.mT, (2, 3))  # type: ignore[attr-defined]
 
 
 @_view(aten.transpose.int)
@@ -245,6 +249,14 @@ _copying(aten.empty_like.default, torch.empty_like)
 @handles(FUNCTIONS, Tensor.apply_, Tensor.map_, Tensor.map2_)
 def _export_values(x: Tensor, *args: Any, **kwargs: Any) -> None:
     raise refusal("its values are not in memory")
+
+
+@handles(FUNCTIONS, Tensor.storage)
+def _storage(x: Tensor) -> None:
+    raise InvalidInputError(
+        "a QuantizedTensor has no storage of its own, which safetensors needs; save its state dict with "
+        "torch_layered_mm.checkpoints.save_file or torch.save, or call dequantize_model first"
+    )
 
 
 @handles(FUNCTIONS, Tensor.share_memory_)

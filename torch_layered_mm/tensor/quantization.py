@@ -111,7 +111,8 @@ def _quantized(
         return part.squeeze(0) if x.dim() == 1 else part.mT if k_dim == -2 else part
 
     codes, scale, *others = [as_x(part) if part.dim() else part for part in parts]
-    factor = others.pop() if scale.dtype == torch.float8_e4m3fn else factor
+    if scale.dtype == torch.float8_e4m3fn:
+        factor, others = others[-1], others[:-1]
     factor = factor.reshape(()) if factor is not None and x.dim() == 1 else factor
     build = torch.ops.layered._wrap.default if is_exporting() else QuantizedTensor
     return build(codes, scale, others[0] if others else None, factor, None, scheme, k_dim, x.dtype, tuple(x.shape))
@@ -121,7 +122,7 @@ def quantize_weight(name: str, weight: Tensor, scheme: Scheme, dim: int = -1, se
     """`quantize` for a model's matrix, whose name an error then gives."""
     rows = weight.detach() if dim == -1 else weight.detach().mT
     recipe = checked_recipe(rows, scheme, search=search, name=name)
-    parts = allocate(rows, recipe) if rows.is_meta else _checked_finite(name, rows, encode(rows, recipe))
+    parts = allocate(rows, recipe) if rows.is_meta else checked_finite(name, rows, encode(rows, recipe))
     return wrap(parts if dim == -1 else parts.transposed(), weight.dtype)
 
 
@@ -171,7 +172,7 @@ def checked_recipe(
 def _real(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
     recipe = checked_recipe(x, scheme, **options)._replace(merges_rows=not check)
     encoded = (None if check or recipe.search else _by_kernel(x, recipe)) or encode(x, recipe)
-    return list((_checked_finite("x", x, encoded) if check else encoded).tensors().values())
+    return list((checked_finite("x", x, encoded) if check else encoded).tensors().values())
 
 
 def _fake(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
@@ -186,7 +187,7 @@ def _by_kernel(x: Tensor, recipe: Recipe) -> Parts | None:
     return result and Parts(*result, None, None, None, recipe.scheme, -1)
 
 
-def _checked_finite(name: str, x: Tensor, encoded: Parts) -> Parts:
+def checked_finite(name: str, x: Tensor, encoded: Parts) -> Parts:
     """NaN and inf always reach the scales, which are far fewer to test."""
     scale = decode_scale(encoded.scale, wide(x.dtype))
     if (scale if encoded.global_scale is None else scale * encoded.global_scale).isfinite().all():

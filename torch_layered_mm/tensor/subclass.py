@@ -13,7 +13,7 @@ from ..call.checks import logical_shape
 from ..errors import InvalidInputError
 from ..quant.dtypes import FLOAT8S, FLOATS
 from ..quant.operand import Operand
-from ..quant.parts import FACTORS, PART_NAMES, Parts, refusal
+from ..quant.parts import FACTORS, PART_NAMES, Parts
 from ..quant.scheme import Scheme
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..version import __version__
@@ -25,6 +25,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 # A handler takes its function's arguments. Those in FUNCTIONS run above autograd; those in OPERATORS, below it.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
+ANY_OTHER = "any other"  # its handler takes the operator first
 
 
 def handles(table: dict[Any, Callable[..., Any]], *functions: Any) -> Callable[[Handler], Handler]:
@@ -47,7 +48,7 @@ class QuantizedTensor(Tensor):
     """A frozen tensor that stays packed. Make one with `quantize` or `from_parts`.
 
     Its attributes are `codes`, `scale`, `zero`, `global_scale`, `order`, `scheme` and `k_dim`. Products with it call
-    `torch.ops.layered.mm`. An operation that would have to unpack it raises an error; `dequantize()` does that.
+    `torch.ops.layered.mm`. Other arithmetic gives a dense result from its values, and writing into it rounds again.
     """
 
     __module__ = "torch_layered_mm"  # pickles and exported programs store this path
@@ -64,18 +65,10 @@ class QuantizedTensor(Tensor):
     _view: "View | None" = None
 
     @staticmethod
-    def __new__(
-        cls: Any,
-        codes: Tensor,
-        scale: Tensor,
-        zero: Tensor | None,
-        global_scale: Tensor | None,
-        order: Tensor | None,
-        scheme: str,
-        k_dim: int,
-        dtype: torch.dtype,
-        shape: tuple[int, ...],
-    ) -> "QuantizedTensor":
+    def __new__(cls: Any, *fields: Any, requires_grad: bool = False) -> Any:
+        if len(fields) == 1:  # accelerate moves a parameter by calling its type as it would `nn.Parameter`
+            return torch.nn.Parameter(fields[0], requires_grad)
+        codes, scale, zero, global_scale, order, scheme, k_dim, dtype, shape = fields
         # The strides describe no memory, so they are always the contiguous ones.
         self: QuantizedTensor = make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
         self.codes, self.scale, self.zero, self.global_scale, self.order = codes, scale, zero, global_scale, order
@@ -83,7 +76,7 @@ class QuantizedTensor(Tensor):
         self.k_dim = k_dim
         return self
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *fields: Any, requires_grad: bool = False) -> None:
         pass
 
     @staticmethod
@@ -204,9 +197,7 @@ class QuantizedTensor(Tensor):
         if operator in OPERATORS:
             return OPERATORS[operator](*args, **kwargs)
         result = operator.decompose(*args, **kwargs)  # composite operators arrive whole under inference_mode
-        if result is NotImplemented:
-            raise refusal(f"{operator} would have to unpack it")
-        return result
+        return OPERATORS[ANY_OTHER](operator, args, kwargs) if result is NotImplemented else result
 
 
 torch.serialization.add_safe_globals([QuantizedTensor])

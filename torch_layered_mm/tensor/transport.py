@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..quant.packing import pack
 from ..quant.parts import Parts, refusal
 
 _ALIGNMENT = 8  # bytes, so that a part of any dtype can be viewed where it lies
@@ -47,6 +48,29 @@ def zeros(like: Parts, shape: Sequence[int], *, broadcast: bool) -> Parts:
         return part.new_zeros([1 if broadcast and size == 1 < old else new for size, old, new in sizes])
 
     return like.map(Tensor.detach).with_own_scalars().map_axes(blank).in_fast_layout()
+
+
+def room_for_rows(like: Parts, shape: Sequence[int]) -> Parts:
+    """Zeros that the rows of `like` can be copied into, even if they all share a scale."""
+    blank, scheme = zeros(like, shape, broadcast=True), like.scheme
+    if (
+        like.blocks != (0, like.blocks[-1])
+        or like.k_dim != -1
+        or scheme.mn
+        or shape[1] != like.shape[1]
+        or not shape[1]
+    ):
+        return blank
+    groups = torch.arange(shape[1], device=like.codes.device) // (like.blocks[1] or shape[1])
+    zero = None if like.zero is None else like.lift(like.zero).expand(like.with_exact_scale().scale.shape)[:, groups]
+    row = pack(
+        scheme.format.encode(torch.zeros_like(groups[None]).float(), zero, False),
+        scheme.format.bits,
+        store=like.codes.dtype,
+    )
+    shared = like._replace(codes=row).map(lambda part: part.detach().clone())
+    is_zero = like.codes.is_meta or not shared.dense(torch.float32).any()
+    return shared._replace(codes=row.repeat(shape[0], 1)) if is_zero else blank
 
 
 def padded(parts: Parts, shape: Sequence[int]) -> Parts:

@@ -1,4 +1,4 @@
-"""Writing into a `QuantizedTensor`: a write changes what it would in a dense tensor, or is refused."""
+"""Writing into a `QuantizedTensor`: a write changes the values that it would in a dense tensor, or is refused."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS
 from ..quant.parts import PART_NAMES, Parts, refusal, same_values, shares_memory
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing
+from .arithmetic import rounded_like
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, View, handles, parts_of
 
 aten = torch.ops.aten
@@ -52,12 +53,9 @@ def _contiguous(x: QuantizedTensor, memory_format: torch.memory_format = torch.c
 @handles(OPERATORS, aten.copy_.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, QuantizedTensor):
-        raise refusal("copying it into a dense tensor would unpack it")
+        return target.copy_(source.dequantize(), non_blocking)
     if not isinstance(source, QuantizedTensor):
-        raise InvalidInputError(
-            f"a dense tensor can't be copied into a QuantizedTensor of {target.scheme}; quantize() the source, or "
-            "dequantize() the target"
-        )
+        source = rounded_like(target, source.to(target.dtype).expand(target.shape))
     pairs = [(getattr(target, name), getattr(source, name)) for name in PART_NAMES]
     same_scheme = (target._along_free, target.k_dim) == (source._along_free, source.k_dim)  # presets are spelled out
     if not same_scheme or not all(_holds(into, part) for into, part in pairs):
@@ -106,8 +104,10 @@ def _layout(x: QuantizedTensor) -> str:
 @handles(FUNCTIONS, Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(target: Tensor, source: Tensor) -> None:
     """PyTorch would replace the wrapper's shape and dtype, and keep the old parts."""
-    if not isinstance(target, QuantizedTensor) or not isinstance(source, QuantizedTensor):
-        raise refusal("`.data =` can't turn a dense tensor into a quantized one, nor the reverse")
+    if not isinstance(target, QuantizedTensor):
+        raise refusal("`.data =` can't turn a dense tensor into a quantized one")
+    if not isinstance(source, QuantizedTensor):
+        source = rounded_like(target, source)
     with DisableTorchFunctionSubclass():
         target.data = source
     vars(target).update(

@@ -1,5 +1,6 @@
 """A product to tune, check or time, and random tensors for it."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from ..call.activations import is_exact
 from ..call.call import Call, Epilogue
 from ..call.checks import check
 from ..errors import InvalidInputError
+from ..plan.problem.problem import MAX_EXTENT
 from ..quant.dtypes import FLOAT8S, FLOATS, dtype_name
 from ..quant.operand import Operand
 from ..quant.packing import pack
@@ -55,7 +57,12 @@ def parse_shape(text: str) -> dict[str, Any]:
     """Reads `MxNxK` or `BxMxNxK` into a case's fields."""
     if not re.fullmatch(r"[0-9]{1,10}(x[0-9]{1,10}){2,3}", text.lower()):
         raise InvalidInputError(f"shape is {text!r}; expected MxNxK or BxMxNxK, such as 16x4096x4096")
-    return dict(zip(("k", "n", "m", "batch"), map(int, reversed(text.lower().split("x"))), strict=False))
+    sizes = [int(size) for size in reversed(text.lower().split("x"))]
+    if max(sizes) > MAX_EXTENT or math.prod(sorted(sizes)[1:]) >= 2**56:
+        raise InvalidInputError(
+            f"shape is {text}; expected sizes of at most {MAX_EXTENT}, and tensors that could exist"
+        )
+    return dict(zip(("k", "n", "m", "batch"), sizes, strict=False))
 
 
 def make_call(case: Case, device: torch.device | str, exact: bool = False) -> Call:
@@ -112,6 +119,10 @@ def _operand(case: Case, rows: tuple[int, ...], name: str | None, device: torch.
         return Operand(_values(shape, case.dtype, device, exact))
     scheme = Scheme.parse(name)
     format, packed = scheme.format, scheme.packed_dim
+    if len(scheme.block) > len(shape):
+        raise InvalidInputError(
+            f"scheme is {scheme}, with blocks for {len(scheme.block)} axes; expected at most {len(shape)}"
+        )
     if shape[packed] % scheme.num_quants(torch.uint8):
         raise InvalidInputError(
             f"shape: {shape[packed]} values of {scheme} don't fill whole bytes; "

@@ -8,7 +8,7 @@ import torch
 from ..backends import current_backend
 from ..backends.cpu.config import DIRECT_ROWS
 from ..errors import InvalidInputError
-from ..nn import Linear
+from ..nn import Linear, experts
 from ..plan.problem.problem import MAX_EXTENT
 from ..plan.problem.rows import classes_up_to
 from ..progress import with_bar
@@ -22,10 +22,10 @@ TOKENS = (1, 8, 16, 32, 64, 128, 256)
 def warmup(
     model: torch.nn.Module, tokens: Iterable[int] = TOKENS, *, up_to: int | None = None, progress: bool | None = None
 ) -> None:
-    """Runs each distinct `Linear` of the model once for each number of tokens, on zeros, so that its kernels compile.
+    """Runs each distinct `Linear` and module of experts on zeros, so that its kernels compile.
 
     Args:
-        model: any module that holds a `Linear`.
+        model: any module that holds such layers.
         tokens: the values of M. The default covers every M up to 320.
         up_to: covers every M up to this one instead, so that a server never compiles or plans under load.
         progress: shows a bar; by default only in a terminal or a notebook.
@@ -35,27 +35,42 @@ def warmup(
     counts = [min(m, up_to or 320) for m in classes_up_to(up_to or 320)] if tokens is TOKENS else checked_tokens(tokens)
     layers = {_kind(layer): layer for layer in _layers(model)}
     on_cpu = [*range(1, DIRECT_ROWS + 2), 16] if tokens is TOKENS else counts  # each has a kernel there
-    runs = [(layer, count) for layer in layers.values() for count in (on_cpu if _uses_cpu(layer) else counts)]
+
+    def counts_for(layer: Any) -> list[int]:
+        if _uses_cpu(layer) or isinstance(layer, Linear) or tokens is not TOKENS:
+            return on_cpu if _uses_cpu(layer) else counts
+        top_k = _top_k(layer)  # the classes are those of the number of ids
+        return sorted({max(min(ids // top_k, counts[-1]), 1) for ids in classes_up_to(counts[-1] * top_k)})
+
+    runs = [(layer, count) for layer in layers.values() for count in counts_for(layer)]
     with torch.no_grad():
         for layer, count in with_bar(runs, "Compiling", "call", progress):
-            weight = layer.weight
-            x = torch.zeros(count, layer.in_features, dtype=weight.dtype, device=weight.device)
-            layer.forward(x), layer.forward(x[None])
+            case, device = _cases(layer, count)[0], next(layer.parameters()).device
+            x = torch.zeros(count, case.k, dtype=case.dtype, device=device)
+            if isinstance(layer, Linear):
+                layer.forward(x), layer.forward(x[None])
+            else:
+                ids = torch.arange(case.top_k, device=device).repeat(count, 1)
+                experts.forward(layer, x, ids, x.new_zeros(ids.shape))
 
 
-def _kind(layer: Linear) -> tuple[Any, ...]:
-    weight = layer.weight
-    parts = parts_of(weight).tensors() if isinstance(weight, QuantizedTensor) else {"data": weight}
-    layouts = [(name, part.shape, part.stride(), part.dtype) for name, part in parts.items()]
-    return _case(layer, 1), weight.device, layer.strategy, *layouts
+def _kind(layer: Any) -> tuple[Any, ...]:
+    weights = layer.parameters()
+    parts = [
+        x
+        for each in weights
+        for x in (parts_of(each).tensors().values() if isinstance(each, QuantizedTensor) else [each])
+    ]
+    layouts = [(part.shape, part.stride(), part.dtype, part.device) for part in parts]
+    return *_cases(layer, 1), getattr(layer, "strategy", None), *layouts
 
 
-def _uses_cpu(layer: Linear) -> bool:
-    return layer.weight.device.type == "cpu" and current_backend() == "auto"
+def _uses_cpu(layer: torch.nn.Module) -> bool:
+    return next(layer.parameters()).device.type == "cpu" and current_backend() == "auto"
 
 
 def cases_of(model: torch.nn.Module, tokens: list[int]) -> list[Case]:
-    return list(dict.fromkeys(_case(layer, count) for count in tokens for layer in _layers(model)))
+    return list(dict.fromkeys(case for count in tokens for layer in _layers(model) for case in _cases(layer, count)))
 
 
 def checked_tokens(tokens: Iterable[int]) -> list[int]:
@@ -65,12 +80,9 @@ def checked_tokens(tokens: Iterable[int]) -> list[int]:
     return counts
 
 
-def _layers(model: torch.nn.Module) -> list[Linear]:
-    layers = (
-        [module for module in model.modules() if isinstance(module, Linear)]
-        if isinstance(model, torch.nn.Module)
-        else []
-    )
+def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    layers = [module for module in modules if isinstance(module, Linear) or experts.uses_operator(module)]
     if not layers:
         raise InvalidInputError(
             f"model is a {type(model).__name__} with no lmm.Linear; expected one after quantize_model"
@@ -78,12 +90,28 @@ def _layers(model: torch.nn.Module) -> list[Linear]:
     return layers
 
 
-def _case(layer: Linear, tokens: int) -> Case:
-    weight = layer.weight
-    scheme, scale_dtype = (
-        (str(weight.scheme), weight.scale.dtype) if isinstance(weight, QuantizedTensor) else (None, None)
+def _top_k(module: Any) -> int:
+    """Configs have several names for it."""
+    counts = (
+        getattr(module.config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
     )
-    return Case(
-        tokens, layer.out_features, layer.in_features, weight.dtype, scheme, layer.activation_scheme,
-        bias=layer.bias is not None, activation=layer.activation, scale_dtype=scale_dtype,
-    )  # fmt: skip
+    if (count := next((count for count in counts if isinstance(count, int)), None)) is None:
+        raise InvalidInputError(f"the config of {type(module).__name__} has no num_experts_per_tok; expected it set")
+    return count
+
+
+def _cases(layer: Any, tokens: int) -> list[Case]:
+    def case(weight: torch.Tensor, n: int, k: int, **fields: Any) -> Case:
+        if isinstance(weight, QuantizedTensor):
+            fields |= {"scheme": str(weight.scheme), "scale_dtype": weight.scale.dtype}
+            fields["lhs_scheme"] = getattr(layer, "activation_scheme", None)
+        return Case(tokens, n, k, weight.dtype, **fields)
+
+    if isinstance(layer, Linear):
+        fields = {"bias": layer.bias is not None, "activation": layer.activation, "lhs_scheme": layer.activation_scheme}
+        return [case(layer.weight, layer.out_features, layer.in_features, **fields)]
+    cases = []
+    for index, weight in enumerate(getattr(layer, name) for name in experts.stacks_of(layer)):
+        count, n, k = (weight.mT if layer.is_transposed else weight).shape
+        cases.append(case(weight, n, k, batch=count, top_k=_top_k(layer), bias=layer.has_bias, shares_rows=index == 0))
+    return cases

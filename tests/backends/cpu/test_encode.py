@@ -26,7 +26,7 @@ def test_the_bits_are_those_of_pytorch_s_operations(instruction_set, scheme, dty
     for options in ({"scale_dtype": torch.float32}, {"scale_dtype": dtype, "symmetric_range": True}):
         ours, theirs = both(x, scheme, **options)
         assert torch.equal(ours.codes, theirs.codes) and torch.equal(ours.scale, theirs.scale)
-        assert ours.scale.mT.is_contiguous()
+        assert ours.scale.movedim(-1, 0).is_contiguous() and theirs.scale.movedim(-1, 0).is_contiguous()
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_the_order_reaches_the_batch_layer(options, by_columns, swizzle):
         ({}, (512, 1, 1)),
         ({"split_k": 4}, (2048, 1, 1)),
         ({"partition": 3}, (171, 1, 1)),
-        ({"cube_count": "sm", "block": "16x16x64"}, (4 * 132, 1, 1)),  # four blocks fit a multiprocessor
+        ({"cube_count": "sm", "block": "16x16x64"}, (8 * 132, 1, 1)),  # at 128 registers, 16 warps fit an SM
         ({"cube_count": "spread"}, (8, 8, 8)),
         ({"cube_count": "from_problem", "split_k": 2}, (16, 32, 2)),
     ],

@@ -16,4 +16,4 @@ def read_method(settings: Settings) -> Method:
     name = settings.choice("quant_method", *PRODUCERS, default=next(unnamed, REQUIRED))
     ignored = settings.names("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
     format = PRODUCERS[name].from_config(settings)
-    return Method((lambda _: format) if isinstance(format, LayerFormat) else format, set(ignored))
+    return Method((lambda *names, kind="": format) if isinstance(format, LayerFormat) else format, set(ignored))

@@ -29,13 +29,13 @@ def from_awq(
     return from_fields(codes, 4, scales.T, zero, (1, group_size), None, dtype)
 
 
-def _from_config(settings: Settings) -> LayerFormat:
+def layer_format(settings: Settings) -> LayerFormat:
     settings.choice("bits", 4, default=4)
-    settings.choice("zero_point", True, default=True)
+    settings.choice("zero_point", True, False, default=True)  # without one, zeros of 8 are stored
     for key in ("version", "format"):
         settings.choice(key, "gemm", default="gemm")
     convert = functools.partial(from_awq, group_size=settings.group_size("group_size"))
     return LayerFormat(convert, ("qweight", "qzeros", "scales"))
 
 
-PRODUCER = Producer("awq", _from_config, ("qweight", "qzeros"), ("scales",))
+PRODUCER = Producer("awq", layer_format, ("qweight", "qzeros"), ("scales",))

@@ -1,7 +1,6 @@
 """compressed-tensors, as llm-compressor writes it."""
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +9,25 @@ from torch import Tensor
 
 from ...errors import InvalidInputError
 from ...integers import block_count
-from ...quant.dtypes import FLOATS
+from ...quant.dtypes import E8M0, FLOATS
 from ...tensor.subclass import QuantizedTensor
-from ..conversions import INDICES, WORDS, bit_fields, block_part, expect, from_fields, from_nvfp4, from_scaled, order_of
-from ..producer import LayerFormat, Producer
+from ..conversions import (
+    INDICES,
+    WORDS,
+    bit_fields,
+    block_part,
+    build,
+    expect,
+    from_fields,
+    from_nvfp4,
+    from_scaled,
+    order_of,
+)
+from ..producer import FormatOf, LayerFormat, Producer
 from ..settings import Settings
 
-MAX_PATTERN_LENGTH = 1024
+_INTEGER_FORMATS = ("pack-quantized", "int-quantized")
+_FLOAT_FORMATS = ("float-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
 
 
 def from_pack_quantized(
@@ -48,23 +59,32 @@ def from_pack_quantized(
     return from_fields(codes, bits, scale, zero, block, order_of("weight_g_idx", weight_g_idx, k, block[1]), dtype)
 
 
-def _from_config(settings: Settings) -> Callable[[str], LayerFormat]:
+def from_packed_mxfp4(weight_packed: Tensor, weight_scale: Tensor, *, dtype: torch.dtype) -> QuantizedTensor:
+    n, pairs = expect("weight_packed", weight_packed, (torch.uint8,), (None, None))
+    return build(weight_packed, block_part("weight_scale", weight_scale, E8M0, (n, 2 * pairs), (1, 32)), "mxfp4", dtype)
+
+
+def _from_config(settings: Settings) -> FormatOf:
     settings.refuse("transform_config", "rotations of the weights")
     settings.child("sparsity_config", {}).choice("format", "dense", default="dense")
-    groups = settings.child("config_groups")
+    groups = settings.child("config_groups", {})
     targets: list[tuple[str, LayerFormat]] = []
     for key in groups.values:
         group = groups.child(key)
-        if group.values.get("weights") is not None:
-            format = _group_format(group if group.values.get("format") else settings, group.child("weights"))
+        owner = group if group.values.get("format") else settings
+        if group.values.get("weights") is not None and owner.values.get("format") != "dense":
+            format = _group_format(owner, group.child("weights"))
             targets += [(target, format) for target in group.names("targets")]
     # As in compressed-tensors, an exact name beats a pattern, and a pattern beats a class.
     exact = dict(targets)
-    patterns = [(_pattern(target, groups.where), format) for target, format in targets if target.startswith("re:")]
+    patterns = [
+        (groups.pattern(target.removeprefix("re:")), format) for target, format in targets if target.startswith("re:")
+    ]
 
-    def format_of(name: str) -> LayerFormat:
-        matches = (format for pattern, format in patterns if pattern.match(name))
-        format = exact.get(name) or next(matches, None) or exact.get("Linear")
+    def format_of(*names: str, kind: str = "Linear") -> LayerFormat:
+        named = (exact[name] for name in names if name in exact)
+        matches = (format for pattern, format in patterns if any(map(pattern.match, names)))
+        format = next(named, None) or next(matches, None) or exact.get(kind)
         if format is None:
             raise InvalidInputError(f"it is quantized, but nothing in {groups.where} targets it")
         return format
@@ -72,23 +92,14 @@ def _from_config(settings: Settings) -> Callable[[str], LayerFormat]:
     return format_of
 
 
-def _pattern(target: str, where: str) -> re.Pattern[str]:
-    try:
-        if len(target) > MAX_PATTERN_LENGTH:
-            raise re.error(f"longer than {MAX_PATTERN_LENGTH} characters")
-        return re.compile(target.removeprefix("re:"))
-    except (re.error, OverflowError, RecursionError) as error:
-        raise InvalidInputError(f"{where} has the target {target!r:.100} ({error}); expected a valid pattern") from None
-
-
 def _group_format(owner: Settings, weights: Settings) -> LayerFormat:
-    format = owner.choice(
-        "format", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized"
-    )
+    format = owner.choice("format", *_INTEGER_FORMATS, "naive-quantized", *_FLOAT_FORMATS)
     symmetric = weights.choice("symmetric", True, False, default=True)
-    if format == "nvfp4-pack-quantized":
-        for key, value in (("num_bits", 4), ("group_size", 16), ("symmetric", True)):
+    if "fp4" in format:
+        for key, value in (("num_bits", 4), ("group_size", 32 if "mx" in format else 16), ("symmetric", True)):
             weights.choice(key, value, default=value)
+        if "mx" in format:
+            return LayerFormat(from_packed_mxfp4, ("weight_packed", "weight_scale"))
         convert_nvfp4 = functools.partial(from_nvfp4, divides=True)
         return LayerFormat(convert_nvfp4, ("weight_packed", "weight_scale", "weight_global_scale"))
 
@@ -97,7 +108,7 @@ def _group_format(owner: Settings, weights: Settings) -> LayerFormat:
         block = weights.block("block_structure")
     else:
         block = (int(strategy != "tensor"), weights.group_size("group_size") if strategy == "group" else 0)
-    kinds = {"naive-quantized": ("int", "float"), "float-quantized": ("float",)}.get(format, ("int",))
+    kinds = ("int",) if format in _INTEGER_FORMATS else ("float",) if format in _FLOAT_FORMATS else ("int", "float")
     floating = weights.choice("type", *kinds, default=kinds[0]) == "float"
     if floating:
         weights.choice("symmetric", True, default=True)

@@ -11,7 +11,7 @@ from ...integers import block_count
 from ...quant.dtypes import FLOATS
 from ...tensor.subclass import QuantizedTensor
 from ..conversions import WORDS, bit_fields, expect, from_fields, order_of
-from ..producer import LayerFormat, Producer
+from ..producer import FormatOf, LayerFormat, Producer
 from ..settings import Settings
 
 ReadZeros = Callable[[Tensor, int, int], Tensor]  # from the words, the bits and N
@@ -19,13 +19,13 @@ ReadZeros = Callable[[Tensor, int, int], Tensor]  # from the words, the bits and
 # Version 1 stores zero - 1, and producers differ in what that makes of a zero of 0.
 
 
-def _plus_one(words: Tensor, bits: int, n: int) -> Tensor:
+def plus_one(words: Tensor, bits: int, n: int) -> Tensor:
     """AutoGPTQ adds the 1 back without wrapping, so a zero can be 2 ** bits."""
     return bit_fields(words, bits, n).to(torch.int16) + 1
 
 
 def _wrapped_in_fields(words: Tensor, bits: int, n: int) -> Tensor:
-    return _plus_one(words, bits, n) % 2**bits
+    return plus_one(words, bits, n) % 2**bits
 
 
 def _wrapped_in_words(words: Tensor, bits: int, n: int) -> Tensor:
@@ -44,7 +44,7 @@ def _zeros_of(settings: Settings, bits: int) -> ReadZeros:
         return bit_fields
     found = re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})", str(settings.child("meta", {}).values.get("quantizer")))
     if found is None:
-        return _plus_one
+        return plus_one
     return _wrapped_in_fields if bits == 3 and (int(found[1]), int(found[2])) >= (6, 1) else _wrapped_in_words
 
 
@@ -71,14 +71,25 @@ def from_gptq(
     return from_fields(bit_fields(qweight.T, bits, k), bits, scales.T, zero, (1, group_size), order, dtype)
 
 
-def _from_config(settings: Settings) -> LayerFormat:
-    settings.refuse("dynamic", "settings for single layers")
-    settings.refuse("is_marlin_format", "Marlin's tiles")
+def layer_format(settings: Settings, read_zeros: ReadZeros | None = None) -> LayerFormat:
     bits, group_size = settings.choice("bits", 2, 3, 4, 8), settings.group_size("group_size")
-    convert = functools.partial(from_gptq, bits=bits, group_size=group_size, read_zeros=_zeros_of(settings, bits))
+    read_zeros = read_zeros or _zeros_of(settings, bits)
+    convert = functools.partial(from_gptq, bits=bits, group_size=group_size, read_zeros=read_zeros)
     if settings.choice("desc_act", True, False, default=False):
         return LayerFormat(convert, ("qweight", "qzeros", "scales", "g_idx"))
     return LayerFormat(convert, ("qweight", "qzeros", "scales"), ("g_idx",))
+
+
+def _from_config(settings: Settings) -> FormatOf:
+    settings.refuse("is_marlin_format", "Marlin's tiles")
+    usual, dynamic = layer_format(settings), settings.child("dynamic", {})
+    # A rule that starts with "-:" leaves layers dense, which their tensors show.
+    rules = [
+        (dynamic.pattern(text.removeprefix("+:")), layer_format(settings.overridden(dynamic.child(text, {}))))
+        for text in dynamic.values
+        if not text.startswith("-:")
+    ]
+    return lambda *names, kind="": next((own for rule, own in rules if any(map(rule.match, names))), usual)
 
 
 PRODUCER = Producer("gptq", _from_config, ("qweight", "qzeros"), ("scales", "g_idx"), side_file="quantize_config.json")

@@ -15,7 +15,8 @@ from ..producer import LayerFormat, Method
 from ..settings import Settings
 
 METHOD = "layered_mm"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of the config
+TABLE_VERSIONS = (1, 2)  # 2 adds `weights` and `experts`, and 1 serves where those are empty
 # transformers lists a tensor that it doesn't expect, which is how a reader without this package learns of it.
 NOTICE = "this checkpoint is quantized: `import torch_layered_mm` before loading it"
 PRODUCER = None  # the table says how it is quantized, and not the config
@@ -27,6 +28,8 @@ class Table(NamedTuple):
     method: Method
     layers: dict[str, dict[str, Any]]  # each `Linear`'s entry, with its options
     fused: list[str]
+    weights: dict[str, dict[str, Any]]  # the entry of each other quantized tensor, by its own name
+    experts: dict[str, dict[str, Any]]  # the options of each module of experts that has any
 
 
 def write(weight: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -38,8 +41,11 @@ def write(weight: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, {"scheme": str(weight.scheme), "dim": weight.k_dim, "parts": list(parts)}
 
 
-def write_table(layers: dict[str, dict[str, Any]], fused: list[str]) -> dict[str, str]:
-    return {METHOD: json.dumps({"format_version": FORMAT_VERSION, "layers": layers, "fused": fused})}
+def write_table(
+    layers: dict[str, Any], fused: list[str], weights: dict[str, Any], experts: dict[str, Any]
+) -> dict[str, str]:
+    added = {"format_version": 2, "weights": weights, "experts": experts} if weights or experts else {}
+    return {METHOD: json.dumps({"format_version": 1, "layers": layers, "fused": fused} | added)}
 
 
 def read_table(files: TensorSource) -> Table:
@@ -49,11 +55,11 @@ def read_table(files: TensorSource) -> Table:
         table = Settings(json.loads(files.metadata.get(METHOD, '{"format_version": 1}')), where)
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{where} can't be read ({error}); expected a JSON object") from None
-    table.choice("format_version", FORMAT_VERSION)
-    layers = table.child("layers", {})
+    table.choice("format_version", *TABLE_VERSIONS)
+    layers, weights, experts = (table.child(key, {}) for key in ("layers", "weights", "experts"))
 
-    def format_of(name: str) -> LayerFormat:
-        layer = layers.child(name)
+    def format_of(*names: str, kind: str = "") -> LayerFormat:
+        layer = (weights if names[0] in weights.values else layers).child(names[0])
         scheme, dim = layer.get("scheme", lambda text: isinstance(text, str), "a scheme"), layer.choice("dim", -1, -2)
         parts = layer.get("parts", _is_part_list, f"a list of {', '.join(PART_NAMES)}")
 
@@ -63,7 +69,10 @@ def read_table(files: TensorSource) -> Table:
 
         return LayerFormat(convert, tuple(_SUFFIXES[part] for part in parts))
 
-    return Table(Method(format_of), {name: layers.child(name).values for name in layers.values}, table.names("fused"))
+    def entries(group: Settings) -> dict[str, dict[str, Any]]:
+        return {name: group.child(name).values for name in group.values}
+
+    return Table(Method(format_of), entries(layers), table.names("fused"), entries(weights), entries(experts))
 
 
 def _is_part_list(parts: Any) -> bool:

@@ -57,6 +57,7 @@ class StageConfig(NamedTuple):
     arithmetic: torch.dtype = torch.float32  # in which the zero is subtracted and the values are scaled
     add: str | None = None  # PTX for that arithmetic
     multiply: str | None = None
+    multiply_add: str | None = None  # for a float zero, whose fraction is subtracted after the scale
     scaling: str | None = None  # what the scale multiplies: the "operand", each step's "product" or the "total"
     # It is "native" where the tile takes the scales.
     scale_decode: DecodeConfig | None = None

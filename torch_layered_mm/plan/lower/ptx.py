@@ -49,6 +49,10 @@ def multiply(dtype: torch.dtype) -> str:
     return _block(f"mov.b32 a, {_pair(-0.0, dtype)}", f"fma.rn.{_TYPES[dtype]} $0, $1, $2, a")
 
 
+def multiply_add(dtype: torch.dtype) -> str:
+    return f"fma.rn.{_TYPES[dtype]} $0, $1, $2, $3;"
+
+
 def _integers(format: Format, dtype: torch.dtype, device: Device) -> tuple[list[str], int]:
     is_too_wide = format.bits == 8 and dtype == torch.bfloat16
     return _bytes_to_bfloat16(format) if is_too_wide else _into_mantissa(format, dtype)

@@ -28,7 +28,8 @@ def stage_config(side: OperandLayout, register: torch.dtype, scaling: str | None
 
     has_ptx = has_ptx_decoder(side, register, scaling, device) and ptx.decoder(format, register, device) is not None
     is_narrow = has_ptx and decodes_in_halves(side, register, scaling, device)
-    folds_zero = is_narrow and side.zero is not None and side.zero.dtype == torch.uint8
+    has_fraction = is_narrow and scaling == "operand" and side.zero is not None and side.zero.dtype == register
+    folds_zero = has_fraction or (is_narrow and side.zero is not None and side.zero.dtype == torch.uint8)
     return StageConfig(
         register,
         _decode(format, register if has_ptx else torch.float32, device, folds_zero),
@@ -36,6 +37,7 @@ def stage_config(side: OperandLayout, register: torch.dtype, scaling: str | None
         arithmetic=register if is_narrow else wide(register),
         add=ptx.add(register) if is_narrow else None,
         multiply=ptx.multiply(register) if is_narrow else None,
+        multiply_add=ptx.multiply_add(register) if has_fraction else None,
         scaling=scaling,
         scale_decode=_scale_decode(side, register if is_narrow and scaling == "operand" else wide(register), device),
     )

@@ -62,7 +62,7 @@ def _grouped(call: Call, ids: Tensor, checked: CheckedCall) -> Problem:
     lhs = OperandLayout(by_rows(data, scheme.num_quants(data.dtype) if scheme else 1), *beside)
     return Problem(
         batch, checked.m, n, k,
-        lhs=lhs._replace(format=scheme and scheme.format),
+        lhs=lhs._replace(format=scheme.format if scheme else None),
         rhs=_side(call.rows_by_k("rhs"), (*batch, n, k)),
         out=Layout(checked.out_dtype, (WHOLE, Axis(1, checked.out_shape[-1]), Axis(1, 1))),
         sum_dtype=checked.sum_dtype,

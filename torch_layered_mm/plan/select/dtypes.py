@@ -114,9 +114,9 @@ def has_ptx_decoder(side: OperandLayout, register: torch.dtype, scaling: str | N
 
 
 def _rounds_once(side: OperandLayout, register: torch.dtype, scaling: str | None) -> bool:
-    """Whether 16-bit arithmetic gives (code - zero) * scale with one rounding."""
+    """Whether 16-bit arithmetic gives (code - zero) * scale with one rounding, besides that of a zero's fraction."""
     zero = side.zero.dtype if side.zero else torch.uint8
     if scaling == "operand" and side.scale:
         exact_scales = (register, torch.float8_e4m3fn, *(E8M0 if register == torch.bfloat16 else ()))
-        return zero == torch.uint8 and side.scale.dtype in exact_scales
+        return (zero == torch.uint8 or zero == register == torch.float16) and side.scale.dtype in exact_scales
     return zero == register or (not zero.is_floating_point and (zero.itemsize <= 2 or register == torch.bfloat16))

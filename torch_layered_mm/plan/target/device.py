@@ -110,15 +110,28 @@ GPUS = {
     )
 }
 
+# `explain` knows these too. They share their architectures' kernels, and have no budgets of their own.
+OTHER_GPUS = {
+    name: Device(name, "cuda", arch, multiprocessors, 32, shared * KIB)
+    for arch, shared, cards in (
+        (75, 64, {"t4": 40}),
+        (86, 99, {"a10": 72, "a10g": 80, "a40": 84, "a6000": 84, "rtx3060": 28, "rtx3080": 68, "rtx3090": 82}),
+        (89, 99, {"l4": 58, "l40": 142, "l40s": 142, "rtx4060": 24, "rtx4070": 46, "rtx4080": 76}),
+        (90, 227, {"h20": 78, "gh200": 132}),
+        (120, 99, {"rtx5070": 48, "rtx5080": 84}),
+    )
+    for name, multiprocessors in cards.items()
+}
+
 # Few multiprocessors, because the interpreter runs one program after another.
 INTERPRETER = Device("interpreter", "interpreter", 0, 2, 32, 227 * KIB)
 
 
 def named_device(name: str) -> Device:
     """A described GPU, with the installed Triton as its compiler."""
-    gpu = GPUS.get(name.lower()) if isinstance(name, str) else None
+    gpu = (GPUS | OTHER_GPUS).get(name.lower()) if isinstance(name, str) else None
     if gpu is None:
-        raise InvalidInputError(f"gpu is {name!r}; expected one of {', '.join(GPUS)}, or cpu")
+        raise InvalidInputError(f"gpu is {name!r}; expected one of {', '.join(GPUS | OTHER_GPUS)}, or cpu")
     return dataclasses.replace(gpu, triton=_installed_triton())
 
 

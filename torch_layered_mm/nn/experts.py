@@ -1,0 +1,59 @@
+"""The experts of a mixture, as transformers stacks them, on `gather_mm`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..op.front import gather_mm
+from ..tensor import QuantizedTensor
+from .linear import quantized_input
+
+IMPLEMENTATION = "layered"  # its name in transformers' experts interface
+OPTIONS = ("activation_scheme", "strategy")  # attributes that such a module may be given
+
+
+def stacks_of(module: Any) -> tuple[str, ...]:
+    """The names of the two stacked weights of a module that has that interface. Any other has none."""
+    if not all(hasattr(module, name) for name in ("_apply_gate", "is_transposed", "down_proj")):
+        return ()
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def named_stacks(model: nn.Module) -> dict[str, Any]:
+    """The module of each, by the weight's name."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {f"{name}.{stack}".removeprefix("."): module for name, module in modules for stack in stacks_of(module)}
+
+
+def use_operator(module: Any, name: str | None = IMPLEMENTATION) -> None:
+    module.config._experts_implementation_internal = name  # the public setter would also reach other parts' configs
+
+
+def uses_operator(module: Any) -> bool:
+    return bool(stacks_of(module)) and module.config._experts_implementation == IMPLEMENTATION
+
+
+def options_of(module: nn.Module) -> dict[str, str]:
+    return {name: getattr(module, name) for name in OPTIONS if getattr(module, name, None) is not None}
+
+
+def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """For (tokens, hidden) states. An id of no expert, as expert parallelism gives, adds nothing."""
+    first, second = stacks_of(module)
+    hidden = _project(module, first, hidden_states.unsqueeze(1), top_k_index).flatten(0, 1)
+    hidden = module._apply_gate(hidden) if first == "gate_up_proj" else module.act_fn(hidden)
+    rows = _project(module, second, hidden.unflatten(0, top_k_index.shape), top_k_index)
+    if getattr(module, "has_post_expert_norm", False):
+        ids = top_k_index.clamp(0, module.down_proj.shape[0] - 1)
+        rows = module._apply_post_expert_norm(rows.flatten(0, 1), ids.flatten()).view(rows.shape)
+        top_k_weights = torch.where(ids == top_k_index, top_k_weights, 0)
+    return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+def _project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
+    weight, options = getattr(module, name), options_of(module)
+    if "activation_scheme" in options and isinstance(weight, QuantizedTensor):
+        x = quantized_input(x, options["activation_scheme"])
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    return gather_mm(x, weight if module.is_transposed else weight.mT, ids, bias, strategy=options.get("strategy"))
