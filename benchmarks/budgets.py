@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -34,15 +35,26 @@ def code_row(case: Case, plan: Plan, codes: Sequence[code_budgets.Code]) -> tupl
     )  # fmt: skip
 
 
-def machine_code(gpus: Sequence[str], shown: str) -> list[str]:
-    cases = dict.fromkeys(case for group in GROUPS.values() for case in group)
+def machine_code(gpus: Sequence[str], shown: str, groups: Sequence[str] = tuple(GROUPS)) -> list[str]:
+    cases = dict.fromkeys(case for group in groups for case in GROUPS[group])
     plans = {(gpu, case): plan_of(case, named_device(gpu)) for gpu in gpus for case in cases}
-    compiled = for_each_kernel(code_budgets.inspect, plans.values())
+    twins = {
+        (gpu, case): plan_of(replace(case, m=256, batch=2, top_k=0), plan.selection.device, str(plan.strategy))
+        for (gpu, case), plan in plans.items()
+        if case.top_k and plan.selection.device.sm
+    }
+    compiled = for_each_kernel(code_budgets.inspect, [*plans.values(), *twins.values()])
     rows, failures = {}, []
     for (gpu, case), plan in plans.items():
         kernels = tuple(identity(launch, plan.selection.device) for launch in plan.launches)
         codes = [compiled[kernel] for kernel in kernels]
         failures += [f"{gpu}, {case}: {fault}" for fault in code_budgets.broken(case, plan, codes)]
+        if twin := twins.get((gpu, case)):
+            ours, theirs = (
+                x.loop.total() for x in (codes[-1], compiled[identity(twin.launches[0], twin.selection.device)])
+            )
+            if not 0 < ours <= code_budgets.GROUPED_LOOP * theirs:
+                failures.append(f"{gpu}, {case}: its K loop has {ours} instructions, and mm's has {theirs}")
         if gpu == shown:
             rows.setdefault(kernels, code_row(case, plan, codes))
     print(
@@ -87,10 +99,11 @@ def times() -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", nargs="+", choices=GPUS, default=list(GPUS))
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS), metavar="GROUP")
     parser.add_argument("--no-times", action="store_true")
     options = parser.parse_args()
     print(f"torch {torch.__version__}, Triton {triton.__version__}")
-    failures = machine_code(options.gpus, "h100" if "h100" in options.gpus else options.gpus[0])
+    failures = machine_code(options.gpus, "h100" if "h100" in options.gpus else options.gpus[0], options.groups)
     if not options.no_times:
         times()
     print("\n" + "\n".join(failures or ["Every budget on machine code holds."]))

@@ -9,6 +9,7 @@ from torch_layered_mm.tuning.cases import Case
 LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 WEIGHTS = (*LLAMA_8B, (8192, 8192), (8192, 28672))  # N and K; the last two are Llama 3 70B's
 LARGEST = ((28672, 4096), (8192, 8192), (8192, 28672))
+GGUF_SCHEMES = ("int4-g32", "uint4-g32", "int8-g16")
 DECODE_SCHEMES = (
     "uint4-g128",
     "int4-g32",
@@ -30,6 +31,20 @@ def _codes(scheme: str, lhs_scheme: str) -> list[Case]:
     return _cases((1024, 4096), scheme=scheme, lhs_scheme=lhs_scheme, scale_dtype=torch.float32)
 
 
+# Experts, top-k, hidden size and intermediate size: Mixtral-8x7B, Qwen3-30B-A3B, gpt-oss-120b and DeepSeek-V3.
+MIXTURES = ((8, 2, 4096, 14336), (128, 8, 2048, 768), (128, 4, 2880, 2880), (256, 8, 7168, 2048))
+
+
+def _experts(scheme: str | None) -> list[Case]:
+    return [
+        Case(tokens, n, k, scheme=scheme, batch=count, top_k=top_k, shares_rows=is_first, is_skewed=is_skewed)
+        for tokens in (1, 16, 256, 4096)
+        for is_skewed in (False, True)[: 1 + (tokens > 1)]
+        for count, top_k, hidden, inner in MIXTURES
+        for n, k, is_first in ((2 * inner, hidden, True), (hidden, inner, False))
+    ]
+
+
 # Most important first.
 GROUPS = {
     "int4 decode": _cases((1, 8, 16), scheme="int4-g128"),
@@ -38,6 +53,14 @@ GROUPS = {
     "bf16 decode": _cases((1, 8, 16)),
     "other decode": [case for scheme in DECODE_SCHEMES for case in _cases((1, 16), LARGEST, scheme=scheme)]
     + _cases((1, 16), LARGEST, scheme="int4-g128", dtype=torch.float16),
+    "int4 experts": _experts("int4-g128"),
+    "bf16 experts": _experts(None),
+    # As GGUF's Q4_0, Q4_K and Q6_K load in float16.
+    "gguf decode": [
+        case
+        for scheme in GGUF_SCHEMES
+        for case in _cases((1, 8), LARGEST[:1], scheme=scheme, dtype=torch.float16, zero_dtype=torch.float16)
+    ],
     "epilogue": _cases((4096,), bias=True, activation="gelu") + _cases((4096,), bias=True, activation="swiglu"),
     "fp8": _codes("e4m3-channel", "e4m3-channel") + _codes("e4m3-b128x128", "e4m3-g128"),
     "int8": _cases((1024, 4096), dtype=torch.int8) + _codes("int8-channel", "int8-channel"),

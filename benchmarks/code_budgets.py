@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.cases import GGUF_SCHEMES
 from benchmarks.compiling import main_loop
 from torch_layered_mm.backends.gpu import lowering, machine_code
 from torch_layered_mm.plan.lower.launch import Launch
@@ -27,6 +28,7 @@ INSTRUCTIONS = {
 }  # fmt: skip
 INT4_INSTRUCTIONS = 3.5  # on every NVIDIA card, with either 16-bit float
 ONE_LAUNCH_ALLOWANCE = 0.2001  # a warp of that form has the same 32 rows, and more addresses
+GROUPED_LOOP = 1.05  # times the instructions of `mm`'s K loop with the same strategy
 RESIDENT_WARPS = 12
 BYTES_IN_FLIGHT = 32 * 1024
 SECTOR = 32
@@ -45,14 +47,14 @@ class Code(NamedTuple):
 
 def inspect(launch: Launch, device: Device) -> Code:
     kernel = lowering.compile_launch(launch, device)
-    loop = main_loop(kernel) if device.sm and launch.entry == "matmul" else Counter()
+    loop = main_loop(kernel) if device.sm and launch.entry.endswith("matmul") else Counter()
     from_registers = bool(device.sm and re.search(WGMMA_FROM_REGISTERS, kernel.asm["ptx"]))
     overlapping = from_registers and "gsb0, 0x1" in machine_code.cuobjdump(kernel, "--dump-sass")
     return Code(machine_code.resources(kernel), loop, from_registers, overlapping)
 
 
 def matmul_of(plan: Plan, codes: Sequence[Code]) -> tuple[Launch, Code]:
-    return next(pair for pair in zip(plan.launches, codes, strict=True) if pair[0].entry == "matmul")
+    return next(pair for pair in zip(plan.launches, codes, strict=True) if pair[0].entry.endswith("matmul"))
 
 
 def instructions_a_weight(plan: Plan, code: Code) -> float:
@@ -81,8 +83,12 @@ def broken(case: Case, plan: Plan, codes: Sequence[Code]) -> Iterator[str]:
             yield f"{launch.config.name} needs {code.resources.shared_bytes} bytes of shared memory"
         if code.wgmma_from_registers and WGMMA_FAULT.applies(device):
             yield f"{launch.config.name} feeds wgmma from registers"
-    if set(plan.buffers) - {"partials"} and case.m <= unpack_rows(device):
+    if plan.selection.copies and case.m <= unpack_rows(device):
         yield "it makes a dense copy at a small M"
+    if case.top_k:
+        if len(plan.launches) != (1 if case.m * case.top_k <= 64 else 3) or plan.selection.copies:
+            yield f"it takes {len(plan.launches)} launches, or unpacks the experts"
+        return
     if device.sm:
         yield from _broken_in_the_grid(case, plan, *matmul_of(plan, codes))
         yield from _broken_in_the_loop(case, plan, matmul_of(plan, codes)[1])
@@ -146,7 +152,7 @@ def _broken_in_decode(case: Case, plan: Plan, launch: Launch, code: Code) -> Ite
         yield "its loop converts integers, stores to shared memory or waits for a load"
     if case.scheme and case.m <= 8:
         count = round(instructions_a_weight(plan, code), 1)
-        limit = INT4_INSTRUCTIONS if "int4" in case.scheme else float("inf")
+        limit = INT4_INSTRUCTIONS if "int4" in case.scheme or case.scheme in GGUF_SCHEMES else float("inf")
         if selection.device.sm == 90 and case.dtype == torch.bfloat16:
             limit = INSTRUCTIONS[case.scheme] + (ONE_LAUNCH_ALLOWANCE if is_one_launch else 0)
         if count > limit:

@@ -39,6 +39,12 @@ def _compile(launch: Launch, device: Device) -> None:
         lowering.compile_launch(launch, device)
 
 
+def _bytes_read(call: Call) -> int:
+    """Only the experts that are hit count."""
+    share = 1 if call.ids is None else len(call.ids.unique()) / len(call.rhs.data)
+    return round(sum(tensor.nbytes * (share if name.startswith("rhs") else 1) for name, tensor in call.given().items()))
+
+
 @dataclass
 class Bench:
     rehearsal: bool
@@ -53,7 +59,7 @@ class Bench:
         def comparisons(slow: bool, groups: dict[str, list[Case]] = GROUPS) -> dict[str, Callable[[], Result]]:
             chosen: dict[str, Callable[[], Result]] = {}
             for group, case in ((group, case) for group, cases in groups.items() for case in cases):
-                names = [name for name, peer in usable.items() if peer.takes(case) and peer.is_slow == slow]
+                names = [name for name, peer in usable.items() if peers.takes(name, case) and peer.is_slow == slow]
                 if names or not slow:
                     title = f"{group}: {self.sized(case)}" + " (peers that tune)" * slow
                     chosen.setdefault(title, functools.partial(self.compare, group, self.sized(case), names))
@@ -78,7 +84,9 @@ class Bench:
     def sized(self, case: Case) -> Case:
         if not self.rehearsal:
             return case
-        return replace(case, m=min(case.m, 32), n=min(case.n, 128), k=min(case.k, 512), batch=min(case.batch, 2))
+        return replace(
+            case, m=min(case.m, 32), n=min(case.n, 128), k=min(case.k, 512), batch=min(case.batch, max(case.top_k, 2))
+        )
 
     def seconds(self, function: Callable[..., Any], copies: Sequence[Sequence[Any]]) -> float | None:
         if self.rehearsal:
@@ -125,12 +133,13 @@ class Bench:
         if not is_right(exact.run(), want, case.activation):
             raise AssertionError("our result is wrong")
         call = make_call(case, self.device)
-        copies = timer.rotated(call.tensors)
+        copies = timer.rotated(call.tensors, _bytes_read(call))
+        operator = torch.ops.layered.gather_mm if case.top_k else torch.ops.layered.mm
         result: Result = {
             "group": group, "case": str(case), "m": case.m, "n": case.n, "k": case.k, "flops": case.flops,
-            "bytes": sum(tensor.nbytes for tensor in (*call.tensors, want) if tensor is not None),
-            "strategy": lmm.explain(*call.tensors, **call.keywords).strategy,
-            "seconds": {"ours": self.seconds(functools.partial(torch.ops.layered.mm, **call.keywords), copies)},
+            "bytes": _bytes_read(call) + want.nbytes,
+            "strategy": lmm.explain(**call.given(), **call.keywords).strategy,
+            "seconds": {"ours": self.seconds(functools.partial(operator, **call.keywords), copies)},
             "peer_errors": {},
         }  # fmt: skip
         for name in names:
@@ -148,12 +157,13 @@ class Bench:
                 if peer.prepare(make_call(case, "cpu"))().shape != want.shape:
                     raise AssertionError("its result has the wrong shape")
             return None
+        if exact.ids is not None:
+            want = want.flatten(0, 1)[exact.ids.flatten().argsort(stable=True)]
         error = (peer.prepare(exact)().float() - want.float()).abs().max()
         if not error <= PEER_TOLERANCE * want.float().abs().max():
             raise AssertionError(f"its result is off by {float(error)}")
-        return self.seconds(
-            lambda run: run(), [(peer.prepare(Call.of(*arguments, **exact.keywords)),) for arguments in copies]
-        )
+        calls = (exact.with_arguments(**dict(zip(exact.names, arguments, strict=True))) for arguments in copies)
+        return self.seconds(lambda run: run(), [(peer.prepare(call),) for call in calls])
 
     def duel(self, case: Case, *strategies: str) -> Result:
         """Each strategy is checked and timed. One that this card can't have gives its reason."""

@@ -95,12 +95,23 @@ def _int_mm(call: Call) -> Run:
     return lambda: (torch._int_mm(lhs, rhs) * call.lhs.scale * call.rhs.scale).bfloat16()
 
 
+def _grouped_mm(call: Call) -> Run:
+    """On bf16 weights, and rows that are sorted already, so it is timed with less to do. Its result is sorted too."""
+    rhs, (in_order, order) = call.rows_by_k("rhs"), call.ids.flatten().sort(stable=True)
+    experts = range(len(rhs.data))
+    weight = rhs.data if rhs.is_dense else torch.stack([rhs.matrix(e).dequantize(torch.bfloat16) for e in experts])
+    rows = call.lhs.data.expand(*call.ids.shape, -1).flatten(0, 1)[order]
+    ends = torch.searchsorted(in_order, order.new_tensor(experts), right=True, out_int32=True)
+    return functools.partial(F.grouped_mm, rows, weight.mT, offs=ends)
+
+
 def _is_int4(case: Case) -> bool:
     return case.scheme == "int4-g128" and case.lhs_scheme is None
 
 
 PEERS = {
     "cuBLAS bf16": Peer(lambda case: case.dtype == torch.bfloat16, _dense),
+    "grouped_mm": Peer(lambda case: case.top_k > 0, _grouped_mm),
     "Inductor": Peer(
         lambda case: case.dtype == torch.bfloat16 and case.scheme is None and min(case.m, case.n, case.k) >= 1024,
         lambda call: _dense(call, _compiled_linear()),
@@ -114,6 +125,10 @@ PEERS = {
     "scaled_mm": Peer(lambda case: (case.lhs_scheme or "").startswith("e4m3"), _scaled_mm, "fake tensors"),
     "int_mm": Peer(lambda case: case.dtype == torch.int8 or case.lhs_scheme == "int8-channel", _int_mm),
 }
+
+
+def takes(name: str, case: Case) -> bool:
+    return PEERS[name].takes(case) and (name == "grouped_mm" or not case.top_k)
 
 
 def installed() -> dict[str, Peer]:

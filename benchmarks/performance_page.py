@@ -43,6 +43,8 @@ TARGETS = (
     Target("int4 prefill", "M ≥ 2048", CUBLAS, 0.85, lambda row: row["m"] >= 2048),
     Target("int4 prefill", "every shape", CUBLAS, 0.7),
     Target("other decode", "every shape", (COPY,), 0.7),
+    Target("bf16 experts", "every shape", ("grouped_mm",), 1.0),
+    Target("int4 experts", "up to 16 tokens", ("grouped_mm",), 2.5, lambda row: row["m"] <= 16),
     Target("fp8", "every shape", ("scaled_mm",), 0.95),
     Target("int8", "every shape", ("int_mm",), 1.0),
 )

@@ -13,7 +13,7 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-F32 = GGMLQuantizationType.F32
+F32, I32 = GGMLQuantizationType.F32, GGMLQuantizationType.I32
 FEATURES = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "amx_int8", "neon", "dotprod", "matmul_int8", "llamafile")
 
 
@@ -57,41 +57,55 @@ def _buffer_type(repacked: bool) -> Pointer | None:
     return None
 
 
+def quantized(weight: Tensor, kind: str) -> Tensor:
+    """The bytes of each row, from float32."""
+    type_, k = GGMLQuantizationType[kind], weight.shape[-1]
+    block, block_bytes = GGML_QUANT_SIZES[type_]
+    packed = torch.empty(*weight.shape[:-1], k // block * block_bytes, dtype=torch.uint8)
+    sizes = map(c_int64, (0, weight.numel() // k, k))
+    call("quantize_chunk", c_int(type_), Pointer(weight.data_ptr()), Pointer(packed.data_ptr()), *sizes, None)
+    return packed
+
+
 class Weights:
-    """Copies of an (N, K) weight in one of ggml's types. `copies` is empty if ggml has no such kernel here."""
+    """Copies of an (N, K) or (E, N, K) weight in one of ggml's types. `copies` is empty if it has no kernel here."""
 
     def __init__(self, weight: Tensor, kind: str, repacked: bool, pool_bytes: int) -> None:
         self._cleanups: list[tuple[str, Pointer]] = []
-        (self.n, self.k), type_, self.copies = weight.shape, GGMLQuantizationType[kind], list[Pointer]()
+        (self.n, self.k), type_, self.copies = weight.shape[-2:], GGMLQuantizationType[kind], list[Pointer]()
         block, block_bytes = GGML_QUANT_SIZES[type_]
         if self.k % block or not (buffer_type := _buffer_type(repacked)):
             return
-        packed, context = torch.empty(weight.numel() // block * block_bytes, dtype=torch.uint8), self._context()
-        copies = [_matrix(context, type_, self.n, self.k) for _ in range(-(-pool_bytes // len(packed)))]
+        size, context = weight.numel() // block * block_bytes, self._context()
+        copies = [_tensor(context, type_, *weight.shape) for _ in range(-(-pool_bytes // size))]
         self._allocate(context, buffer_type)
-        probe = call("mul_mat", context, copies[0], _matrix(context, F32, 1, self.k))
+        ids = _tensor(context, I32, 1, 1) if weight.dim() > 2 else None
+        probe = _product(context, copies[0], _tensor(context, F32, 1, self.k), ids)
         if call("backend_supports_op", _backend(), probe, result=c_bool):
-            sizes = map(c_int64, (0, self.n, self.k))
-            call("quantize_chunk", c_int(type_), Pointer(weight.data_ptr()), Pointer(packed.data_ptr()), *sizes, None)
+            packed = quantized(weight, kind)
             for copy in copies:
                 _transfer("set", copy, packed)
             self.copies = copies
 
-    def bind(self, x: Tensor, copies: Sequence[Pointer]) -> Callable[[bool], Tensor | None]:
+    def bind(self, x: Tensor, copies: Sequence[Pointer], ids: Tensor | None = None) -> Callable[[bool], Tensor | None]:
         """One graph of `x @ copy.T` for each copy, so that no Python runs between them. It can read a result back."""
         context = self._context()
-        rows, graph = _matrix(context, F32, len(x), self.k), call("new_graph", context)
-        outputs = [call("mul_mat", context, copy, rows) for copy in copies]
+        rows, graph = _tensor(context, F32, *x.shape), call("new_graph", context)
+        chosen = None if ids is None else _tensor(context, I32, *ids.shape)
+        outputs = [_product(context, copy, rows, chosen) for copy in copies]
         for output in outputs:
             call("build_forward_expand", graph, output)
         self._allocate(context, _buffer_type(repacked=False))
         _transfer("set", rows, x.float())
+        if chosen:
+            _transfer("set", chosen, ids.int())
+        shape = (len(x), self.n) if ids is None else (*ids.shape, self.n)
         call("backend_cpu_set_n_threads", _backend(), c_int(torch.get_num_threads()))
         compute = functools.partial(_LIBRARIES[0].ggml_backend_graph_compute, _backend(), graph)
 
         def run(read: bool = False) -> Tensor | None:
             compute()
-            return _transfer("get", outputs[0], torch.empty(len(x), self.n)) if read else None
+            return _transfer("get", outputs[0], torch.empty(shape)) if read else None
 
         return run
 
@@ -109,8 +123,12 @@ class Weights:
             call(*self._cleanups.pop())
 
 
-def _matrix(context: Pointer, type_: int, rows: int, columns: int) -> Pointer:
-    return call("new_tensor_2d", context, c_int(type_), c_int64(columns), c_int64(rows))
+def _tensor(context: Pointer, type_: int, *shape: int) -> Pointer:
+    return call(f"new_tensor_{len(shape)}d", context, c_int(type_), *map(c_int64, reversed(shape)))
+
+
+def _product(context: Pointer, weight: Pointer, rows: Pointer, ids: Pointer | None) -> Pointer:
+    return call("mul_mat", context, weight, rows) if ids is None else call("mul_mat_id", context, weight, rows, ids)
 
 
 def _transfer(direction: str, theirs: Pointer, ours: Tensor) -> Tensor:

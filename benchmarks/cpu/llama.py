@@ -1,4 +1,4 @@
-"""llama.cpp's own decoding of a transformers Llama, in Q4_0."""
+"""llama.cpp's own decoding of a transformers Llama."""
 
 import ctypes
 from collections.abc import Callable
@@ -13,8 +13,8 @@ import torch
 CONTEXT = 256
 
 
-def write_gguf(model: Any, path: Path) -> None:
-    """Every matrix becomes Q4_0, the embedding too, which has the bits of int4-g32. There is no tokenizer."""
+def write_gguf(model: Any, path: Path, kind: str = "Q4_0") -> None:
+    """Every matrix gets that type, the embedding too. Q4_0 has the bits of int4-g32. There is no tokenizer."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -26,16 +26,16 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    names, q4 = (
+    names, type_ = (
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
-        gguf.GGMLQuantizationType.Q4_0,
+        gguf.GGMLQuantizationType[kind],
     )
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # ggml's rotary pairs are neighbours
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         values, target = weight.detach().float().numpy(), names.get_name(name, (".weight",))
         if weight.dim() == 2:
-            writer.add_tensor(target, gguf.quantize(values, q4), raw_dtype=q4)
+            writer.add_tensor(target, gguf.quantize(values, type_), raw_dtype=type_)
         else:
             writer.add_tensor(target, values)
     writer.write_header_to_file()

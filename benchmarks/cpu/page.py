@@ -9,6 +9,7 @@ Report = dict[str, Any]
 Times = dict[str, dict[str, float]]  # microseconds by contender and M
 
 ROWS = (1, 4, 16, 128)
+TOKENS = (1, 16, 256)
 DENSE = "float32 torch"
 TITLES = {
     "int4-g128 int8": "`int4-g128`, `precision=int8`",
@@ -86,6 +87,44 @@ def _quality(report: Report) -> str:
     return table(["beside the int4 model in true float32", "KL"], report["quality"].items())
 
 
+def _experts(report: Report) -> str:
+    def rows(threads: str, times: Times) -> Iterable[list[str]]:
+        for name, row in times.items():
+            work = name.partition(":")[0]
+            peers = [x for other, x in times.items() if other.startswith(work) and "int4" not in other]
+            yield [
+                f"{name}",
+                threads,
+                *(f"{time:,.0f} ({time / min(peer[m] for peer in peers):.2f})" for m, time in row.items()),
+            ]
+
+    header = ["µs", "threads", *(f"{m} token{'s' * (m > 1)}" for m in TOKENS)]
+    return table(header, (row for item in report["experts"].items() for row in rows(*item)))
+
+
+def _gguf_types(report: Report) -> str:
+    rows = (
+        [f"{kind}, {title}", *(f"{times[f'{kind} {how}'][str(m)] / ggml_time(times, kind[1:], m):.2f}" for m in ROWS)]
+        for kind, times in report["gguf-types"].items()
+        for how, title in (("int8", "`precision=int8`"), ("bfloat16", "bfloat16"))
+    )
+    return table(["time beside ggml's own", *(f"M = {m}" for m in ROWS)], rows)
+
+
+def _gguf_model(report: Report) -> str:
+    counts = report["gguf-model"]
+    rows = (
+        [
+            name,
+            f"{row['bytes'] / 1e6:.0f}",
+            row["same tokens"],
+            *(each[name]["tokens a second"] for each in counts.values()),
+        ]
+        for name, row in next(iter(counts.values())).items()
+    )
+    return table(["Q4_K_M", "MB", "same first tokens", *(f"tokens a second on {count}" for count in counts)], rows)
+
+
 def _setup(report: Report) -> str:
     setup = report["setup"]
     versions = ", ".join(f"{name} {version}" for name, version in setup["versions"].items())
@@ -102,6 +141,9 @@ SECTIONS: dict[str, Callable[[Report], str]] = {
     "host": _host,
     "model": _model,
     "quality": _quality,
+    "experts": _experts,
+    "gguf-types": _gguf_types,
+    "gguf-model": _gguf_model,
 }
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import torch_layered_mm as lmm
 from benchmarks.cpu import ggml
+from torch_layered_mm.checkpoints import from_gguf
 
 POOL_BYTES = 96 << 20  # of copies of each weight: well over the last-level cache
 SAMPLE_BYTES = 4 << 20  # one sample multiplies by this much of them, or by one
@@ -55,7 +56,7 @@ def _on_reference(x: Tensor, weight: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def contenders(weight: Tensor, names: Sequence[str]) -> Iterator[list[Contender]]:
-    """A name is READ, `ggml <bits>`, or a weight's scheme or dtype and how to multiply by it.
+    """A name is READ, `ggml <bits or type>`, or a weight's scheme or dtype and how to multiply by it.
 
     That is `torch`, `reference`, `W8A8`, the activations' dtype, or `int8` for bfloat16 with that precision.
     """
@@ -64,6 +65,9 @@ def contenders(weight: Tensor, names: Sequence[str]) -> Iterator[list[Contender]
     def pool_of(kind: str) -> tuple[Iterator[Sequence[Any]], Tensor]:
         if "float" in kind:
             stored = values = weight.to(getattr(torch, kind))
+        elif kind.isupper():  # a GGUF type, as it loads
+            stored = from_gguf(ggml.quantized(weight, kind), kind, dtype=torch.bfloat16)
+            values = stored.float().dequantize()
         else:  # ggml's scales are float16 too
             stored = lmm.quantize(weight, kind, scale_dtype=torch.float16 if "-" in kind else None)
             values = stored.dequantize()
@@ -80,7 +84,7 @@ def contenders(weight: Tensor, names: Sequence[str]) -> Iterator[list[Contender]
                     Contender(name, _in_python(lambda _, w: w.sum(), pool_of("float32")[0], torch.float32), None)
                 )
             elif kind == "ggml":
-                for type_, repacked in itertools.product(GGML[how], (False, True)):
+                for type_, repacked in itertools.product(GGML.get(how, (how,)), (False, True)):
                     theirs = stack.enter_context(contextlib.closing(ggml.Weights(weight, type_, repacked, POOL_BYTES)))
                     if theirs.copies:
                         title = f"ggml {type_} repacked" if repacked else f"ggml {type_}"

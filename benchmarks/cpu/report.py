@@ -15,7 +15,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-from benchmarks.cpu import ggml, model, page, products
+from benchmarks.cpu import experts, ggml, gguf_model, model, page, products
 from torch_layered_mm.backends.cpu import compiler
 
 RESULTS = Path(__file__).parents[1] / "results" / "cpu.json"
@@ -55,10 +55,17 @@ def schemes(shape: str, seconds: float) -> dict[str, Any]:
     }
 
 
+def gguf_types(shape: str, seconds: float) -> dict[str, Any]:
+    return {
+        kind: products.measure(shape, [f"ggml {kind}", f"{kind} int8", f"{kind} bfloat16"], page.ROWS, seconds)
+        for kind in ("Q4_0", "Q4_K", "Q6_K")
+    }
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=("products", "schemes", "host", "model", "quality"))
+    parser.add_argument("--only", nargs="+", choices=[name for name in page.SECTIONS if name != "setup"])
     parser.add_argument("--shapes", nargs="+", default=["4096x4096", "576x1536", "4096x14336"], metavar="NxK")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seconds", type=float, default=0.5, help="for each contender and M")
@@ -82,6 +89,9 @@ def main() -> None:
         "host": lambda: {"layers": products.tiny_layers(), "compiling": model.seconds_compiling()},
         "model": lambda: on_threads(model.tokens_a_second, options.threads),
         "quality": model.divergences,
+        "experts": lambda: experts.measure(page.TOKENS, options.threads, 2 * options.seconds),
+        "gguf-types": lambda: gguf_types(options.shapes[0], options.seconds),
+        "gguf-model": lambda: on_threads(gguf_model.measure, options.threads),
     }
     setup = {
         "processor": processor_name(),

@@ -45,22 +45,17 @@ def test_a_dequantized_model_is_plain_again(make, way, tmp_path):
 
 @pytest.mark.parametrize(
     "scheme",
-    ["int4-g32", "uint4-g16", "int2-g32", "uint2-channel", "int8-channel", "uint8-tensor", "e4m3-channel", "e4m3-tensor",
-     "e4m3-b16x32", "int4-b16x16", "nvfp4", "mxfp4", "mxfp8"],
+    ["int4-g32", "uint4-g16", "int2-g32", "uint2-channel", "int8-channel", "uint8-tensor", "e4m3-channel",
+     "e4m3-tensor", "e4m3-b16x32", "int4-b16x16", "nvfp4", "mxfp4", "mxfp8"],
 )  # fmt: skip
 def test_an_export_keeps_its_codes_and_opens_in_compressed_tensors(scheme, tmp_path):
-    model = llama(**SIZES)
+    model = llama(**SIZES).to(torch.bfloat16 if "fp" in scheme else torch.float32)  # it decodes those to bfloat16
     lmm.quantize_model(model, scheme, modules_to_not_convert=["lm_head"])
     lmm.export_pretrained(model, tmp_path)
     for (name, ours), theirs in zip(model.named_parameters(), lmm.load_pretrained(tmp_path).parameters(), strict=True):
         if "proj" in name:
             assert torch.equal(ours.codes, theirs.codes) and torch.equal(ours.scale.float(), theirs.scale.float())
-    theirs = opened_by_compressed_tensors(tmp_path)
-    assert_close(
-        logits(theirs.to(torch.float32) if theirs.dtype != torch.float32 else theirs),
-        logits(model),
-        0.03 if "fp" in scheme else 1e-4,
-    )
+    assert_close(logits(opened_by_compressed_tensors(tmp_path)), logits(model), 0.04 if "fp" in scheme else 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "fused", "tied", "W8A8"])
@@ -68,6 +63,8 @@ def test_an_export_of_a_whole_model(kind, tmp_path):
     model = test_experts.build(kind) if "m" in kind else llama(**SIZES, tie_word_embeddings=kind == "tied")
     if kind == "W8A8":
         lmm.quantize_model(model, "int8-channel", activation_scheme="int8-channel")
+    elif "m" in kind:  # transformers reads experts in one scheme, with no zero point
+        lmm.quantize_model(model, "int4-g16", overrides={"*.o_proj": "uint8-channel"})
     else:
         lmm.quantize_model(model, "uint4-g16", overrides={"*.down_proj": "int8-channel", "lm_head": "int8-g32"})
     if kind == "fused":

@@ -124,8 +124,8 @@ def test_offloading(tmp_path):
     model.save_pretrained(tmp_path / "packed")
     llama().save_pretrained(tmp_path / "dense")
     assert_close(logits(accelerate.cpu_offload(model, torch.device("cpu"))), logits(dense))
-    # accelerate takes "cpu:0" for the main device, as it would a GPU, and offloads what is on "cpu".
-    places = {"model.embed_tokens": "cpu:0", "model.rotary_emb": "cpu:0", "model.layers.0": "cpu:0"}
+    # accelerate takes a `torch.device` for the main one, as it would a GPU, and offloads what is on "cpu".
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), torch.device("cpu"))
     places |= dict.fromkeys(("model.layers.1", "model.norm", "lm_head"), "cpu")
     for loaded in (
         lmm.load_pretrained(tmp_path / "packed", device_map=places),

@@ -15,6 +15,8 @@ import torch
 
 import torch_layered_mm as lmm
 from benchmarks.code_budgets import WGMMA_FROM_REGISTERS
+from tests.backends.cpu.guarded import guarded
+from tests.kernels.experts import check_grouped, routed
 from tests.kernels.operands import ACTIVATIONS, check_product, column_major, dense, integers, quantized
 from tests.quant.reference import BITS
 from torch_layered_mm.call.strategy import ALGORITHM_NAMES
@@ -159,6 +161,48 @@ def draw(seed, algorithm=None):
     return *operands, options
 
 
+def draw_grouped(seed):
+    """Two operands, ids and the options of one grouped call."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    experts, shape = (
+        rng.choice([1, 2, 3, 9, 31]),
+        [rng.choice([1, 2, 3, 5, 24]), rng.choice([1, 2, 4])][: rng.choice([1, 2, 2])],
+    )
+    kinds, activation = rng.choice(["dd", "dq", "dq", "dq", "qd", "qq"]), rng.choice([None, None, *ACTIVATIONS])
+    (left, (_, left_k)), (right, (right_n, right_k)) = draw_scheme(rng, len(shape) + 1), draw_scheme(rng, 3)
+    left["scheme"] = left["scheme"].removesuffix("-mn")
+    n, k = rng.choice([1, 7, 16, 33, 48]), rng.choice([1, 16, 34, 64, 100, 160, 576])
+    n, k = (
+        n + -n % max(right_n, 2 if activation == "swiglu" else 1),
+        k + -k % (16 if kinds[0] == "q" else max(left_k, right_k)),
+    )
+    rows, dtype = [*shape[:-1], rng.choice([1, shape[-1]])], rng.choice(FLOATS)
+    lhs = quantized(*rows, k, **left, small=kinds == "qq") if kinds[0] == "q" else dense(*rows, k, dtype=dtype)
+    rhs = (
+        quantized(experts, n, k, **right, small=kinds == "qq") if kinds[1] == "q" else dense(experts, n, k, dtype=dtype)
+    )
+    options = {"activation": activation, "strategy": draw_strategy(rng, None) if rng.random() < 0.4 else None}
+    for name in ("alpha", "bias"):
+        if rng.random() < 0.3:
+            options[name] = integers(
+                *rng.choice([(), (n,), (experts, 1), (experts, n)]), dtype=rng.choice(FLOATS), limit=2
+            )
+    ids = routed(*shape, experts=experts, dtype=rng.choice([torch.int32, torch.int64]))
+    return *(x.map(lambda part: relaid(rng, part)) for x in (lhs, rhs)), ids, options
+
+
+def run_grouped_case(seed, device, place=None):
+    *operands, options = draw_grouped(seed)
+    try:
+        check_grouped(device, *operands, place, **options)
+    except (lmm.InvalidConfigError, lmm.LineSizeError, lmm.UnavailableError):
+        if options["strategy"] is None or options["strategy"] == "auto":
+            raise
+        return False
+    return True
+
+
 def run_case(seed, device, algorithm=None):
     """Returns whether the call ran. Only a forced strategy may be refused."""
     lhs, rhs, options = draw(seed, algorithm)
@@ -190,6 +234,8 @@ def main():
     parser.add_argument("stop", type=int)
     parser.add_argument("--ptxrun", action="store_true")
     parser.add_argument("--algorithm", choices=ALGORITHM_NAMES, help="draw only this one")
+    parser.add_argument("--grouped", action="store_true", help="draw calls of gather_mm")
+    parser.add_argument("--cpu", action="store_true", help="with --grouped, run the CPU kernels")
     arguments = parser.parse_args()
     outcomes = Counter()
     for seed in range(arguments.first, arguments.stop):
@@ -199,10 +245,16 @@ def main():
             import ptxrun
 
             backend, gpu = "triton", ptxrun.gpu(name)
+        elif arguments.cpu:
+            backend = "auto"
         elif torch.cuda.is_available():
             backend, device = "auto", "cuda"
         try:
             with gpu as simulator, lmm.backend(backend):
+                if arguments.grouped:
+                    place = guarded if arguments.cpu else None
+                    outcomes["ran" if run_grouped_case(seed, torch.device(device), place) else "refused"] += 1
+                    continue
                 outcomes["ran" if run_case(seed, torch.device(device), arguments.algorithm) else "refused"] += 1
                 if simulator and any(re.search(WGMMA_FROM_REGISTERS, launch.ptx) for launch in simulator.launches):
                     assert "may give wrong results" in str(
@@ -210,7 +262,8 @@ def main():
                     )
         except Exception:
             outcomes["FAILED"] += 1
-            print(f"seed {seed} {name * arguments.ptxrun}: {summary(seed, arguments.algorithm)}")
+            case = "grouped" if arguments.grouped else summary(seed, arguments.algorithm)
+            print(f"seed {seed} {name * arguments.ptxrun}: {case}")
             print(traceback.format_exc(limit=-1)[-600:], flush=True)
     print(dict(outcomes))
     raise SystemExit(outcomes["FAILED"] > 0)

@@ -5,6 +5,7 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.experts import check_grouped, expected, routed
+from tests.kernels.fuzz import run_grouped_case
 from tests.kernels.operands import dense, integers, quantized
 
 
@@ -115,3 +116,8 @@ def test_gradients_with_an_empty_expert_and_nan_in_rows_of_none(device, by_rows,
     got = torch.autograd.grad(lmm.gather_mm(*leaves[:2], ids.to(device), leaves[2]), leaves, grad.half().to(device))
     for ours, theirs in zip(got, want, strict=True):
         assert torch.equal(ours.cpu().double(), theirs)
+
+
+@pytest.mark.parametrize("first", range(0, 12, 4))
+def test_a_sample_of_the_fuzzer(device, first):
+    assert any([run_grouped_case(seed, device) for seed in range(first, first + 4)])  # noqa: C419

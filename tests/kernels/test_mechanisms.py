@@ -5,6 +5,7 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import check_product, dense, integers, quantized
+from tests.quant.reference import values_of
 
 SCHEMES = [
     "int4-g128",
@@ -77,3 +78,15 @@ def test_a_dependent_launch(device, split_k):
 def test_the_tma_store_at_ragged_edges(device, activation):
     strategy = "tma:block=128x256x64,warps=8,x_tma_store=true"
     checked_if_available(device, dense(130, 72), dense(272, 72), activation=activation, strategy=strategy)
+
+
+@pytest.mark.parametrize("m", [1, 70])
+@pytest.mark.parametrize("scheme", ["uint4-g32", "uint8-g32", "uint2-g16"])
+def test_float16_zeros_with_fractions_keep_each_value_s_own_precision(device, scheme, m):
+    torch.manual_seed(0)
+    stored = lmm.quantize(torch.randn(40, 256).half(), scheme)
+    zero = (stored.zero + torch.randn(stored.zero.shape) * torch.logspace(-3, 3.5, 40)[:, None]).half()
+    weight = lmm.QuantizedTensor.from_parts(stored.codes, stored.scale, scheme, zero=zero, dtype=torch.float16)
+    picks = torch.eye(256, dtype=torch.float16, device=device)[3 : 3 + m]
+    got = lmm.mm(picks, weight.to(device).T, out_dtype=torch.float32).cpu()
+    torch.testing.assert_close(got.double(), values_of(weight).T[3 : 3 + m], rtol=2**-10, atol=2**-24)

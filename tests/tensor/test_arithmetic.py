@@ -14,8 +14,8 @@ def packed(scheme="uint4-g16", **options):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x + 1, lambda x: torch.ones(32) * x, torch.sum, lambda x: x.norm(dim=1), torch.linalg.svdvals, torch.zeros_like,
-     lambda x: torch.empty(32, 32).copy_(x), lambda x: torch.ones(32, 32).add_(x)],
+    [lambda x: x + 1, lambda x: torch.ones(32) * x, torch.sum, lambda x: x.norm(dim=1), torch.linalg.svdvals,
+     torch.zeros_like, lambda x: torch.empty(32, 32).copy_(x), lambda x: torch.ones(32, 32).add_(x)],
 )  # fmt: skip
 def test_arithmetic_sees_the_values_and_gives_a_dense_result(function):
     got = function(packed())
@@ -33,7 +33,7 @@ def test_arithmetic_sees_the_values_and_gives_a_dense_result(function):
         lambda x, y: x.add_(y),
         lambda x, y: x.copy_(y),
         lambda x, y: setattr(x, "data", y),
-        lambda x, y: x.data.mul_(1 / 3),
+        lambda x, y: x.data.mul_(0.337),
     ],
 )
 def test_a_write_rounds_again(write, scheme, options):

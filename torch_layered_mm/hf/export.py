@@ -118,6 +118,7 @@ def _dense_layers(model: nn.Module, groups: dict[str, list[str]]) -> list[str]:
 def _config(groups: dict[str, list[str]], dense: list[str]) -> dict[str, Any]:
     """The largest group targets every linear layer, since readers name a model's layers in their own ways."""
     largest = max(groups, key=lambda group: len(groups[group]))
+    groups = {largest: [], **groups}  # transformers takes the first for experts that no group names
     entries = [
         json.loads(group) | {"targets": ["Linear"] if group == largest else names} for group, names in groups.items()
     ]

@@ -103,7 +103,9 @@ class Placement(LayerSource):
         for key in keys:
             self.model.all_tied_weights_keys.pop(key, None)
             self.element_sizes[key] = weight.nbytes / max(weight.numel(), 1)
-            self.holder(key)._is_hf_initialized = True
+            # transformers must still fill a module's own buffers, such as the scale of Gemma's embedding.
+            if {name for name, _ in self.holder(key).named_buffers()} <= {"placed"}:
+                self.holder(key)._is_hf_initialized = True
         self._give(keys, weight)
         # transformers gives this memory when it has loaded the rest, and where `device_map` says.
         self.holder(keys[0]).register_buffer("placed", torch.empty(0, device="meta"), persistent=False)

@@ -37,6 +37,7 @@ class Case:
     bias: bool = False
     activation: str | None = None
     scale_dtype: torch.dtype | None = None
+    zero_dtype: torch.dtype = torch.uint8
     top_k: int = 0
     shares_rows: bool = True  # a token's experts take one row, as in a layer's first product
     is_skewed: bool = False  # expert e is as likely as 1 / (e + 1)
@@ -142,5 +143,5 @@ def _operand(case: Case, rows: tuple[int, ...], name: str | None, device: torch.
     float_dtype = case.dtype if case.dtype in FLOATS else torch.bfloat16
     dtype = case.scale_dtype or (PRESETS[scheme.preset][2] if scheme.preset else float_dtype)
     scale = (exponents + 127 if dtype == torch.uint8 else 2.0**exponents).to(dtype)
-    zero = torch.randint_like(scale, 0, 2**format.bits, dtype=torch.uint8) if format.has_zero else None
+    zero = torch.randint_like(scale, 0, 2**format.bits, dtype=case.zero_dtype) if format.has_zero else None
     return Operand(codes, scale, zero, name)

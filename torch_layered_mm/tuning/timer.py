@@ -16,11 +16,11 @@ CPU_ROUNDS, CPU_SECONDS = 3, 0.2  # the least of each
 GRAPH_MILLISECONDS = 2  # long enough to drown the cost of starting a graph
 
 
-def rotated(arguments: Sequence[Any]) -> list[Sequence[Any]]:
+def rotated(arguments: Sequence[Any], bytes_read: int | None = None) -> list[Sequence[Any]]:
     """Copies of the arguments, enough that those of one call have left the L2 cache when their turn comes again."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     cache = torch.cuda.get_device_properties(tensors[0].device).L2_cache_size if tensors[0].is_cuda else CPU_CACHE
-    count = min(math.ceil(3 * cache / max(sum(tensor.nbytes for tensor in tensors), 1)), MAX_COPIES)
+    count = min(math.ceil(3 * cache / max(bytes_read or sum(tensor.nbytes for tensor in tensors), 1)), MAX_COPIES)
     copies = ([item.clone() if isinstance(item, Tensor) else item for item in arguments] for _ in range(count - 1))
     return [arguments, *copies]
 

@@ -104,6 +104,7 @@ def _cases(layer: Any, tokens: int) -> list[Case]:
     def case(weight: torch.Tensor, n: int, k: int, **fields: Any) -> Case:
         if isinstance(weight, QuantizedTensor):
             fields |= {"scheme": str(weight.scheme), "scale_dtype": weight.scale.dtype}
+            fields["zero_dtype"] = torch.uint8 if weight.zero is None else weight.zero.dtype
             fields["lhs_scheme"] = getattr(layer, "activation_scheme", None)
         return Case(tokens, n, k, weight.dtype, **fields)
 

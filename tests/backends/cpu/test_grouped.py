@@ -8,6 +8,7 @@ import torch
 import torch_layered_mm as lmm
 from tests.backends.cpu.guarded import guarded
 from tests.kernels.experts import check_grouped, routed
+from tests.kernels.fuzz import run_grouped_case
 from tests.kernels.operands import dense, integers, quantized
 
 
@@ -62,3 +63,7 @@ def test_a_row_has_the_bits_that_mm_gives_it(kernels):
     )
     want = torch.stack([lmm.mm(row, weight[expert].T) for row, expert in zip(x, ids.tolist(), strict=True)])
     assert torch.equal(lmm.gather_mm(x, weight.mT, ids), want)
+
+
+def test_a_sample_of_the_fuzzer(kernels):
+    assert sum(run_grouped_case(seed, None, guarded) for seed in range(12)) > 6
