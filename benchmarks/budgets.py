@@ -39,7 +39,7 @@ def machine_code(gpus: Sequence[str], shown: str, groups: Sequence[str] = tuple(
     cases = dict.fromkeys(case for group in groups for case in GROUPS[group])
     plans = {(gpu, case): plan_of(case, named_device(gpu)) for gpu in gpus for case in cases}
     twins = {
-        (gpu, case): plan_of(replace(case, m=256, batch=2, top_k=0), plan.selection.device, str(plan.strategy))
+        (gpu, case): plan_of(replace(case, m=256, top_k=0), plan.selection.device, str(plan.strategy))
         for (gpu, case), plan in plans.items()
         if case.top_k and plan.selection.device.sm
     }

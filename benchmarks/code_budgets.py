@@ -161,7 +161,8 @@ def _broken_in_decode(case: Case, plan: Plan, launch: Launch, code: Code) -> Ite
 
 def _broken_at_large_m(plan: Plan, launch: Launch, code: Code) -> Iterator[str]:
     selection = plan.selection
-    if selection.device.sm == 90:
+    # What is decoded on its way to shared memory is read by pointers.
+    if selection.device.sm == 90 and (not selection.converts or selection.feeds_wgmma_from_registers):
         is_persistent = selection.cube_count == "sm" or selection.feeds_wgmma_from_registers  # which needs the memory
         if not (code.has(r"[HIQ]GMMA") and code.has("UTMALDG") and is_persistent and selection.swizzle > 1):
             yield "it is not wgmma fed by TMA in a persistent, swizzled grid"

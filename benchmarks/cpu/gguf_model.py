@@ -15,7 +15,7 @@ from torch import Tensor
 
 import torch_layered_mm as lmm
 from benchmarks.cpu import llama
-from benchmarks.cpu.model import NAME
+from benchmarks.quality import MODEL
 
 TOKENS = 48
 WAYS = {
@@ -42,12 +42,12 @@ def _decoder(model: Any) -> Callable[[Tensor], Tensor]:
 def measure() -> dict[str, Any]:
     """SmolLM2's Q4_K_M, as llama.cpp quantizes it."""
     chat = [{"role": "user", "content": "What is a matrix?"}]
-    prompt = transformers.AutoTokenizer.from_pretrained(NAME).apply_chat_template(
+    prompt = transformers.AutoTokenizer.from_pretrained(MODEL).apply_chat_template(
         chat, add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
     with tempfile.TemporaryDirectory() as folder:
         dense, path = Path(folder, "f32.gguf"), Path(folder, "q4_k_m.gguf")
-        llama.write_gguf(original := transformers.AutoModelForCausalLM.from_pretrained(NAME), dense, "F32")
+        llama.write_gguf(original := transformers.AutoModelForCausalLM.from_pretrained(MODEL), dense, "F32")
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
         llama_cpp.llama_model_quantize(bytes(dense), bytes(path), ctypes.byref(options))

@@ -61,7 +61,9 @@ def matrix(base: tl.tensor, strides: tl.tuple, batch: tl.tensor, VIEW: tl.conste
 
 
 @triton.jit
-def entries(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr, AXIS: tl.constexpr, PACKED: tl.constexpr) -> tl.tuple:
+def entries(
+    start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr, AXIS: tl.constexpr, PACKED: tl.constexpr, COPIES: tl.constexpr
+) -> tl.tuple:
     """The stored entries under positions [start, start + SIZE) of one axis, and which of them exist.
 
     `start` is a multiple of SIZE, so every run of gcd(COVERS, SIZE) positions lies in one block and gets one entry:
@@ -79,10 +81,10 @@ def entries(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr, AXIS: tl.const
         return start // COVERS, start < end
     else:
         RUN: tl.constexpr = gcd(COVERS, SIZE)
-        if RUN == COVERS:
-            index = start // COVERS + tl.arange(0, SIZE // RUN)
-        else:
-            index = (start + tl.arange(0, SIZE // RUN) * RUN) // COVERS
+        runs = tl.arange(0, SIZE // RUN * COPIES)
+        if COPIES > 1:
+            runs //= COPIES
+        index = start // COVERS + runs if RUN == COVERS else (start + runs * RUN) // COVERS
         if AXIS.whole_tiles:
             return index, tl.full(index.shape, True, tl.int1)
         elif PACKED or COVERS == 1:
@@ -96,8 +98,8 @@ def locate(
     view: View, start: tl.tuple, end: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, VIEW: tl.constexpr
 ) -> tl.tuple:
     """The pointers and the mask of the entries under the ROWS x COLS tile at `start`."""
-    rows, row_exists = entries(start[0], end[0], ROWS, VIEW.row, VIEW.packed)
-    cols, col_exists = entries(start[1], end[1], COLS, VIEW.col, VIEW.packed)
+    rows, row_exists = entries(start[0], end[0], ROWS, VIEW.row, VIEW.packed, 1)
+    cols, col_exists = entries(start[1], end[1], COLS, VIEW.col, VIEW.packed, VIEW.copies)
     pointers = view.base + rows[:, None] * view.row_stride + cols[None, :] * view.col_stride
     return pointers, row_exists[:, None] & col_exists[None, :]
 
@@ -108,16 +110,12 @@ def load(
 ) -> tl.tensor:
     """The entries under a tile, with 0 for those that don't exist. `spread` gives each position its own."""
     pointers, mask = locate(view, start, end, ROWS, COLS, VIEW)
-    if VIEW.copies == 1:
-        return tl.load(pointers, mask=mask, other=0)
-    else:
-        # Triton copies asynchronously only what gives each thread four bytes or more.
-        WIDE: tl.constexpr = pointers.shape[1] * VIEW.copies
-        tile = tl.load(_repeat_columns(pointers, WIDE), mask=_repeat_columns(mask, WIDE), other=0)
-        for _ in tl.static_range(2):
-            if tile.shape[1] > pointers.shape[1]:
-                tile = tl.split(tl.reshape(tile, tile.shape[0], tile.shape[1] // 2, 2))[0]
-        return tile
+    tile = tl.load(pointers, mask=mask, other=0)
+    # Triton copies asynchronously only what gives each thread four bytes or more, so the copies are dropped here.
+    for halving in tl.static_range(2):
+        if VIEW.copies > 1 << halving:
+            tile = tl.split(tl.reshape(tile, tile.shape[0], tile.shape[1] // 2, 2))[0]
+    return tile
 
 
 @triton.jit

@@ -68,9 +68,11 @@ def infer(
     selection = replace(selection, split_k=forced.split_k or 1, scaling=forced.x_scaling or _scaling(selection))
     selection = _fit_shared_memory(selection, forced)
     if not (forced.split_k or forced.batch_invariant or forced.x_tma_store or problem.grouping):
-        selection = replace(selection, split_k=split_count(class_of(problem.m), selection))
+        selection = replace(selection, split_k=split_count(m, selection))
     if not (forced.stages or forced.batch_invariant or device.capabilities.stages):
         selection = _spend_idle_memory(m, selection)
+    if selection.split_k > 1 and not forced.split_k and m < class_of(problem.m):  # it shares the kernel of that M
+        selection = replace(selection, split_k=max(split_count(class_of(problem.m), selection), 2))
 
     # One row of large blocks is walked alike in either order, and so shares the kernel of several.
     is_tall = (cdiv(m, selection.block[0]) > 1 or m >= 128) and not algorithm.is_baseline
