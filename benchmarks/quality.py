@@ -119,6 +119,22 @@ def default_text() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
+def plot(rows: dict[str, dict], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    shown = {name: row for name, row in rows.items() if not set(name) & set(":*+") and 4 <= row.get("bits", 0) < 16}
+    for axes, is_narrow in zip(figure.subplots(1, 2, width_ratios=(3, 2)), (True, False), strict=True):
+        for name, row in (item for item in shown.items() if (item[1]["bits"] < 6) == is_narrow):
+            axes.plot(row["bits"], row["kl"], "o", color="C0")
+            axes.annotate(name, (row["bits"], row["kl"]), (6, -3), textcoords="offset points", fontsize=8)
+        axes.margins(0.3, 0.1)
+        axes.set(xlabel="bits a weight", ylabel="KL from the dense model (lower is better)" * is_narrow, ylim=(0, None))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(MODEL.partition("/")[2], fontsize=10)
+    figure.savefig(path, dpi=120, metadata={"Software": None})
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -126,6 +142,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a UTF-8 file")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens, spread evenly over the text")
     parser.add_argument("--json", type=Path, help="where to write the results; rows there from the same setup are kept")
+    parser.add_argument("--plot", type=Path, help="where to draw quality against size")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -163,6 +180,8 @@ def main() -> None:
         print(row, rows[row], flush=True)
         if args.json:
             args.json.write_text(json.dumps(results, indent=1) + "\n")
+    if args.plot:
+        plot(rows, args.plot)
 
 
 if __name__ == "__main__":

@@ -87,6 +87,11 @@ def _quality(report: Report) -> str:
     return table(["beside the int4 model in true float32", "KL"], report["quality"].items())
 
 
+def _measured_on(report: Report) -> str:
+    setup = report["setup"]
+    return f"On {setup['processor']}, with the `{setup['instruction set']}` kernels and torch {setup['versions']['torch']}:\n\n"
+
+
 def _experts(report: Report) -> str:
     def rows(threads: str, times: Times) -> Iterable[list[str]]:
         for name, row in times.items():
@@ -99,7 +104,7 @@ def _experts(report: Report) -> str:
             ]
 
     header = ["µs", "threads", *(f"{m} token{'s' * (m > 1)}" for m in TOKENS)]
-    return table(header, (row for item in report["experts"].items() for row in rows(*item)))
+    return _measured_on(report) + table(header, (row for item in report["experts"].items() for row in rows(*item)))
 
 
 def _gguf_types(report: Report) -> str:
@@ -108,7 +113,7 @@ def _gguf_types(report: Report) -> str:
         for kind, times in report["gguf-types"].items()
         for how, title in (("int8", "`precision=int8`"), ("bfloat16", "bfloat16"))
     )
-    return table(["time beside ggml's own", *(f"M = {m}" for m in ROWS)], rows)
+    return _measured_on(report) + table(["time beside ggml's own", *(f"M = {m}" for m in ROWS)], rows)
 
 
 def _gguf_model(report: Report) -> str:
@@ -122,7 +127,15 @@ def _gguf_model(report: Report) -> str:
         ]
         for name, row in next(iter(counts.values())).items()
     )
-    return table(["Q4_K_M", "MB", "same first tokens", *(f"tokens a second on {count}" for count in counts)], rows)
+    return table(
+        [
+            "Q4_K_M",
+            "MB",
+            "same first tokens",
+            *(f"tokens a second, {count} thread{'s' * (count != '1')}" for count in counts),
+        ],
+        rows,
+    )
 
 
 def _setup(report: Report) -> str:

@@ -5,7 +5,7 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.kernels.operands import E2M1, FLOAT8, NF4, pack
-from tests.quant.reference import BITS
+from tests.quant.reference import BITS, values_of
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -83,3 +83,12 @@ def test_a_scaled_value_is_rounded_once(device, value, dtype):
     offsets = 0 if zero is None else zero.T.repeat_interleave(8, 1)
     want = (table(value)[codes] - offsets) * scale.T.repeat_interleave(8, 1)
     torch.testing.assert_close(got, want, atol=1e-7, rtol=torch.finfo(dtype).eps / 2 * 1.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("value", ["fp4", "iq4"])
+def test_the_tables_that_checkpoints_bring(device, value, dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(16, 16)
+    weight = lmm.QuantizedTensor.from_parts(codes, torch.ones(16, 1), f"{value}-channel", dtype=dtype)
+    got = lmm.mm(torch.eye(32, dtype=dtype, device=device), weight.to(device).T)
+    assert torch.equal(got.cpu(), values_of(weight).T.to(dtype))

@@ -13,6 +13,7 @@ NF4 = [
 BITS = {"int8": 8, "int4": 4, "int2": 2, "uint8": 8, "uint4": 4, "uint2": 2, "e4m3": 8, "e5m2": 8, "e2m1": 4, "nf4": 4}
 FP4 = [float(np.float32(sign * value / 12)) for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 TABLES = {"nf4": NF4, "fp4": FP4, "iq4": [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]}
+ALL_BITS = BITS | dict.fromkeys(TABLES, 4)  # the fuzzers draw from `BITS`, where nf4 stands for every table
 SPELLED = {"mxfp4": "e2m1-b1x32", "mxfp8": "e4m3-b1x32", "nvfp4": "e2m1-b1x16", "channel": "b1x0", "tensor": "b0x0"}
 
 
@@ -20,7 +21,7 @@ def code_value(value, code):
     if value in TABLES:
         return TABLES[value][code]
     if "int" in value:
-        return code - (value[0] == "i") * (code >> BITS[value] - 1 << BITS[value])
+        return code - (value[0] == "i") * (code >> ALL_BITS[value] - 1 << ALL_BITS[value])
     exponent_bits, mantissa_bits = int(value[1]), int(value[3])
     sign, rest = divmod(code, 1 << exponent_bits + mantissa_bits)
     exponent, mantissa = divmod(rest, 1 << mantissa_bits)
@@ -57,7 +58,7 @@ def scale_values(scale):
 
 def code_values(codes, scheme):
     value, _, mn = parse(scheme)
-    bits, width = 4 if value in TABLES else BITS[value], codes.itemsize * 8
+    bits, width = ALL_BITS[value], codes.itemsize * 8
     words = (codes.view(torch.uint8) if width == 8 else codes).long()
     words = words.mT if mn else words
     fields = torch.stack([words >> shift & 2**bits - 1 for shift in range(0, width, bits)], -1).flatten(-2)
@@ -96,7 +97,7 @@ def random_parts(scheme, shape, store=torch.uint8, scale_dtype=torch.float32):
     """Finite (*batch, free, K) parts, with scales that are powers of two."""
     value, blocks, mn = parse(scheme)
     words = list(shape)
-    words[-1 - mn] = words[-1 - mn] * BITS[value] // 8
+    words[-1 - mn] = words[-1 - mn] * ALL_BITS[value] // 8
     codes = torch.randint(256, words, dtype=torch.uint8)
     if value in ("e4m3", "e5m2"):
         codes &= 0xBF
@@ -106,7 +107,7 @@ def random_parts(scheme, shape, store=torch.uint8, scale_dtype=torch.float32):
     counts = [-(-size // block) if block else 1 for size, block in zip(shape, blocks, strict=True)]
     exponents = torch.randint(-2, 2, counts)
     scale = (exponents + 127).byte() if scale_dtype == torch.uint8 else (2.0**exponents).to(scale_dtype)
-    zero = torch.randint(2 ** BITS[value], counts, dtype=torch.uint8) if value[0] == "u" else None
+    zero = torch.randint(2 ** ALL_BITS[value], counts, dtype=torch.uint8) if value[0] == "u" else None
     return codes, scale, zero
 
 

@@ -3,17 +3,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.quant.reference import BITS, decode, random_parts
+from tests.quant.reference import ALL_BITS, decode, random_parts
 from torch_layered_mm.quant.formats import FORMATS
 from torch_layered_mm.quant.operand import Operand
 from torch_layered_mm.quant.scales import decode_scale
 
 
 def test_the_reference_knows_every_format():
-    assert {name: format.bits for name, format in FORMATS.items()} == BITS
+    assert {name: format.bits for name, format in FORMATS.items()} == ALL_BITS
 
 
-@pytest.mark.parametrize("value", BITS)
+@pytest.mark.parametrize("value", ALL_BITS)
 def test_every_byte_of_every_format(value):
     codes, scale = torch.arange(256, dtype=torch.uint8)[None], torch.full((1, 1), 0.5)
     zero = torch.full((1, 1), 1.5) if value[0] == "u" else None
@@ -32,7 +32,7 @@ def test_every_e8m0_scale():
 def test_any_window_of_any_scheme(data):
     shape = (3, 32, 48)
     blocks = data.draw(st.lists(st.sampled_from([0, 1, 2, 5, 16, 32, 100]), min_size=2, max_size=3))
-    value, mn = data.draw(st.sampled_from(list(BITS))), data.draw(st.sampled_from(["", "-mn"]))
+    value, mn = data.draw(st.sampled_from(list(ALL_BITS))), data.draw(st.sampled_from(["", "-mn"]))
     scheme = f"{value}-b{'x'.join(map(str, blocks))}{mn}"
     store = data.draw(st.sampled_from([torch.uint8, torch.int32]))
     scale_dtype = data.draw(st.sampled_from([torch.float16, torch.uint8, torch.float8_e4m3fn, torch.float8_e8m0fnu]))

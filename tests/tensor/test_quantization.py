@@ -3,7 +3,7 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.quant.memory import peak_bytes
-from tests.quant.reference import BITS, code_value, code_values, scale_values, spread, values_of
+from tests.quant.reference import ALL_BITS, code_value, code_values, scale_values, spread, values_of
 from torch_layered_mm.quant import windows
 
 SCALES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.uint8]
@@ -24,11 +24,11 @@ def steps(q):
     return spread(scale_values(q.scale), q.scheme, q.shape) * factor
 
 
-@pytest.mark.parametrize("value", BITS)
+@pytest.mark.parametrize("value", ALL_BITS)
 @pytest.mark.parametrize("level", LEVELS)
 def test_every_value_gets_its_nearest_code_under_a_tight_scale(value, level):
     x = torch.randn(3, 16, 48) * torch.logspace(-2, 0, 16)[:, None]
-    table = torch.tensor([code_value(value, code) for code in range(2 ** BITS[value])], dtype=torch.float64)
+    table = torch.tensor([code_value(value, code) for code in range(2 ** ALL_BITS[value])], dtype=torch.float64)
     table = table[table.isfinite()]
     for scale_dtype, store in zip(SCALES, [torch.uint8, torch.int32] * 3, strict=False):
         q = lmm.quantize(x, f"{value}-{level}", store=store, scale_dtype=scale_dtype)
@@ -91,7 +91,7 @@ def test_e2m1_ties_go_to_the_even_code():
         assert torch.equal(lmm.quantize(sign * x, "mxfp4").dequantize(), sign * expected)
 
 
-@pytest.mark.parametrize("value", BITS)
+@pytest.mark.parametrize("value", ALL_BITS)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_zeros_and_constants_come_back(value, dtype):
     x = torch.tensor([0, 0.37, -1234.5, 1e-5], dtype=dtype)[:, None].repeat(1, 40)

@@ -10,7 +10,7 @@ import torch_layered_mm as lmm
 from tests.backends.cpu import fuzz
 from tests.backends.cpu.bounds import check
 from tests.kernels.operands import ACTIVATIONS, Operand, column_major, dense, integers, quantized
-from tests.quant.reference import BITS, code_value, decode, scale_values
+from tests.quant.reference import ALL_BITS, code_value, decode, scale_values
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -29,11 +29,16 @@ def assert_same(got, want):
 
 @pytest.mark.parametrize(
     ("value", "precision"),
-    [(value, "ieee") for value in BITS]
-    + [(value, precision) for value in BITS if "int" in value or value == "e2m1" for precision in ("int16", "int8")],
+    [(value, "ieee") for value in ALL_BITS]
+    + [
+        (value, precision)
+        for value in ALL_BITS
+        if "int" in value or value in ("e2m1", "iq4")
+        for precision in ("int16", "int8")
+    ],
 )
 def test_every_code_in_every_place_of_a_word(instruction_set, value, precision):
-    bits, count = BITS[value], 32 // BITS[value]
+    bits, count = ALL_BITS[value], 32 // ALL_BITS[value]
     codes = torch.arange(2**bits).repeat_interleave(count)
     filler = (codes + 1) % 4  # finite in every format, since it meets zeros
     fields = torch.where(torch.eye(count).bool().repeat(2**bits, 1), codes[:, None], filler[:, None])
@@ -120,7 +125,7 @@ def test_quantized_activations_are_exact_at_the_ends_of_their_range(instruction_
 @pytest.mark.parametrize("scheme", ["uint8-g128", "uint4-g128", "e2m1-g128"])
 def test_the_largest_integer_sums_neither_wrap_nor_saturate(instruction_set, scheme, precision):
     x = torch.tensor([[1.0], [-1.0]]).expand(2, 256) * (2 - 2**-23)
-    codes = torch.tensor([0xFF, 0x77, 0] * 6, dtype=torch.uint8)[:, None].repeat(1, 32 * BITS[scheme.split("-")[0]])
+    codes = torch.tensor([0xFF, 0x77, 0] * 6, dtype=torch.uint8)[:, None].repeat(1, 32 * ALL_BITS[scheme.split("-")[0]])
     zero = torch.zeros(18, 2) if scheme[0] == "u" else None
     check(plain(x), parts(codes, torch.ones(18, 2), scheme, zero), precision=precision)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.plan.lower import machine
-from tests.quant.reference import BITS, code_value
+from tests.quant.reference import ALL_BITS, code_value
 from torch_layered_mm.plan.lower import ptx
 from torch_layered_mm.plan.target.device import GPUS
 from torch_layered_mm.quant.formats import FORMATS
@@ -29,10 +29,10 @@ def decoded(format, dtype, gpu, biased):
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("value", BITS)
+@pytest.mark.parametrize("value", ALL_BITS)
 def test_every_code(value, dtype, gpu, biased):
     codes, got = decoded(FORMATS[value], dtype, gpu, biased)
-    table = torch.tensor([code_value(value, code) for code in range(2 ** BITS[value])]).to(dtype).double()
+    table = torch.tensor([code_value(value, code) for code in range(2 ** ALL_BITS[value])]).to(dtype).double()
     torch.testing.assert_close(got, table[codes], rtol=0, atol=0, equal_nan=True)
 
 
