@@ -73,7 +73,7 @@ class Bench:
             **comparisons(slow=False, groups=HEADLINES),
             **{f"duel: {name}": functools.partial(self.duel, *duel) for name, duel in DUELS.items()},
             "compile": self.compile,
-            "tests: kernels": functools.partial(self.tests, "tests/kernels"),
+            "tests: kernels": functools.partial(self.tests, "-m", "not full", "tests/kernels"),
             **comparisons(slow=False),
             "tests: card": functools.partial(self.tests, "-m", "gpu", *card_tests),
             **{f"decoder: {tokens}": functools.partial(self.decode, tokens) for tokens in (1, 16)},

@@ -127,7 +127,8 @@ def plot(rows: dict[str, dict], path: Path) -> None:
     for axes, is_narrow in zip(figure.subplots(1, 2, width_ratios=(3, 2)), (True, False), strict=True):
         for name, row in (item for item in shown.items() if (item[1]["bits"] < 6) == is_narrow):
             axes.plot(row["bits"], row["kl"], "o", color="C0")
-            axes.annotate(name, (row["bits"], row["kl"]), (6, -3), textcoords="offset points", fontsize=8)
+            shift, side = (-6, "right") if name.endswith("g128") else (6, "left")  # clear of their neighbours
+            axes.annotate(name, (row["bits"], row["kl"]), (shift, -3), textcoords="offset points", fontsize=8, ha=side)
         axes.margins(0.3, 0.1)
         axes.set(xlabel="bits a weight", ylabel="KL from the dense model (lower is better)" * is_narrow, ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)

@@ -89,7 +89,8 @@ def _quality(report: Report) -> str:
 
 def _measured_on(report: Report) -> str:
     setup = report["setup"]
-    return f"On {setup['processor']}, with the `{setup['instruction set']}` kernels and torch {setup['versions']['torch']}:\n\n"
+    kernels, torch = setup["instruction set"], setup["versions"]["torch"]
+    return f"On {setup['processor']}, with the `{kernels}` kernels and torch {torch}:\n\n"
 
 
 def _experts(report: Report) -> str:

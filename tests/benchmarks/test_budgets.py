@@ -21,6 +21,7 @@ def broken(case, gpu, strategy=None):
 
 @pytest.mark.parametrize("gpu", ["h100", "a100", "rtx4090", "b200", "rtx5090", "mi300x"])
 @pytest.mark.parametrize("case", [DECODE, Case(4096, 4096, 4096, bias=True, activation="gelu")], ids=str)
+@pytest.mark.slow
 def test_the_headline_cases_on_every_gpu(case, gpu):
     assert broken(case, gpu) == []
 

@@ -17,6 +17,7 @@ def rehearse(folder, *options):
     return output, json.loads(path.read_text())
 
 
+@pytest.mark.slow
 def test_a_rehearsal_records_no_time_and_resumes(tmp_path):
     _, report = rehearse(tmp_path, "--only", "int4 decode: 8x.*g128$")
     (item,) = report["items"].values()

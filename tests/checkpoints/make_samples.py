@@ -119,14 +119,23 @@ def modelopt():
     save("modelopt-nvfp4", "nvidia-modelopt", {**tensors, "input_scale": torch.tensor(0.01)}, expected, config)
 
 
-def bitsandbytes(name, shape, double, storage=torch.uint8):
+def bitsandbytes(name, shape, double, storage=torch.uint8, kind="nf4"):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     weight = torch.randn(shape, dtype=torch.float16) / 8
-    packed, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=double, quant_storage=storage)
+    packed, state = quantize_4bit(weight, quant_type=kind, compress_statistics=double, quant_storage=storage)
     tensors = {"weight": packed, **{f"weight.{key}": tensor for key, tensor in state.as_dict(packed=True).items()}}
-    config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False, "bnb_4bit_quant_type": "nf4"}
+    config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False, "bnb_4bit_quant_type": kind}
     save(name, "bitsandbytes", tensors, dequantize_4bit(packed, state), {**config, "bnb_4bit_use_double_quant": double})
+
+
+def bitsandbytes_int8():
+    from bitsandbytes.functional import int8_vectorwise_dequant, int8_vectorwise_quant
+
+    codes, peaks, _ = int8_vectorwise_quant(torch.randn(N, K, dtype=torch.float16) / 8)
+    tensors = {"weight": codes, "SCB": peaks, "weight_format": torch.tensor(0, dtype=torch.uint8)}
+    config = {"quant_method": "bitsandbytes", "load_in_4bit": False, "load_in_8bit": True}
+    save("bnb-int8", "bitsandbytes", tensors, int8_vectorwise_dequant(codes, peaks), config)
 
 
 def mxfp4():
@@ -177,6 +186,8 @@ def main():
     mxfp4()
     gguf("Q4_0")
     gguf("Q8_0")
+    bitsandbytes("bnb-fp4", (N, 128), False, kind="fp4")
+    bitsandbytes_int8()
 
 
 if __name__ == "__main__":

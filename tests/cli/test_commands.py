@@ -35,6 +35,7 @@ def test_bad_input_is_one_line_and_exit_code_2(capsys, arguments, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_doctor(capsys):
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out

@@ -54,6 +54,7 @@ def test_plain_inductor_is_left_as_it_was():
     assert CALL not in code
 
 
+@pytest.mark.slow
 def test_the_backend_is_found_without_an_import():
     program = (
         "import sys, torch\n"

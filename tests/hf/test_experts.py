@@ -145,6 +145,7 @@ def check_expert_parallelism(mesh):
         assert_close(got, want, 1e-4)
 
 
+@pytest.mark.slow
 def test_expert_parallelism_on_two_processes(tmp_path):
     assert not any(run_on_ranks("tests.hf.test_experts", ["check_expert_parallelism"], tmp_path).values())
 

@@ -113,7 +113,8 @@ def test_compressed_tensors_groups_and_g_idx(tmp_path):
         ("ct-pack-4", {"transform_config": {"config_groups": {}}}, "rotations"),
         ("fp8-block", {"weight_block_size": [64, 64]}, "weight_scale is"),
         ("modelopt-nvfp4", {"quant_algo": "W4A8_AWQ"}, "quant_algo is 'W4A8_AWQ'"),
-        ("bnb-nf4", {"bnb_4bit_quant_type": "fp4"}, "bnb_4bit_quant_type is 'fp4'"),
+        ("bnb-nf4", {"bnb_4bit_quant_type": "fp4"}, "bitsandbytes__fp4 is missing"),
+        ("bnb-nf4", {"bnb_4bit_quant_type": "af4"}, "bnb_4bit_quant_type is 'af4'"),
         ("bnb-nf4", {"bnb_4bit_use_double_quant": True}, "weight.nested_absmax is missing"),
     ],
 )
@@ -216,7 +217,45 @@ def test_a_real_model_from_the_hub(name):
 def test_a_quantization_config_over_dense_tensors(tmp_path):
     checkpoint = Checkpoint("awq")
     checkpoint.tensors = checkpoint.dense.state_dict()
-    assert "no tensor in" in refusal(checkpoint.write(tmp_path))
+    cache_only = {"quant_method": "compressed-tensors", "config_groups": None, "kv_cache_scheme": {"num_bits": 8}}
+    checkpoint.tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
+    for config in (checkpoint.quantization, cache_only):
+        checkpoint.config["quantization_config"] = config
+        with pytest.warns(UserWarning, match="every weight is dense"):
+            assert_close(logits(lmm.load_pretrained(checkpoint.write(tmp_path))), logits(checkpoint.dense))
+
+
+def test_other_names_and_settings_for_the_same_tensors(tmp_path):
+    fp8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    rounded = {"quant_method": "auto-round", "bits": 8, "group_size": 32, "extra_config": {LAYER: {"bits": 4}}}
+    for sample, change, renamed in (
+        ("ct-fp8-tensor", fp8, {"weight_scale": "weight_scale_inv"}),
+        ("ct-fp8-tensor", {"quant_method": "modelopt", "quant_algo": "FP8"}, {}),
+        ("gptq-4", {"bits": 8, "dynamic": {"-:.*mlp.*": {}, r"+:.*\.v_proj": {"bits": 4}}}, {}),
+        ("gptq-4", rounded, {}),
+        ("gptq-4-v2", rounded | {"packing_format": "auto_round", "extra_config": {".*attn.*": {"bits": 4}}}, {}),
+        ("awq", rounded | {"packing_format": "auto_round:auto_awq"}, {}),
+        ("awq", {"zero_point": False}, {}),
+    ):
+        checkpoint = Checkpoint(sample)
+        checkpoint.quantization.update(change)
+        for old, new in renamed.items():
+            checkpoint.tensors[f"{LAYER}.{new}"] = checkpoint.tensors.pop(f"{LAYER}.{old}")
+            checkpoint.tensors[f"{LAYER}.activation_scale"] = torch.ones(())
+        weight = lmm.load_pretrained(checkpoint.write(tmp_path)).get_submodule(LAYER).weight
+        assert_close(weight.dequantize(), checkpoint.weight, 2**-8)
+
+
+def test_a_quantized_embedding(tmp_path):
+    checkpoint, name = Checkpoint("ct-pack-4"), "model.embed_tokens"
+    dense = llama(hidden_size=96, vocab_size=32)
+    parts = {key.replace(LAYER, name): x for key, x in checkpoint.tensors.items() if key.startswith(LAYER)}
+    checkpoint.tensors = {key: x for key, x in dense.state_dict().items() if name not in key} | parts
+    checkpoint.config = dense.config.to_dict() | {"quantization_config": checkpoint.quantization}
+    checkpoint.quantization["config_groups"]["group_0"]["targets"] = ["Embedding"]
+    weight = lmm.load_pretrained(checkpoint.write(tmp_path), dtype=torch.float32).get_submodule(name).weight
+    assert isinstance(weight, lmm.QuantizedTensor)
+    assert_close(weight.dequantize(), checkpoint.weight, 2**-8)
 
 
 def test_a_dense_checkpoints_spare_head_is_named_and_any_other_leftover_refused(tmp_path):

@@ -83,7 +83,7 @@ def test_a_newer_or_damaged_checkpoint_is_refused(place, tmp_path):
     config, path = (SAMPLES / "version1/config.json").read_text(), SAMPLES / "version1/model.safetensors"
     with safe_open(path, "pt") as file:
         table, tensors = file.metadata()["layered_mm"], load_file(path)
-    newer = ('"format_version": 1', '"format_version": 2')
+    newer = ('"format_version": 1', '"format_version": 3')
     (tmp_path / "config.json").write_text(config.replace(*newer) if place == "config" else config)
     if place == "tensor":
         del tensors["model.layers.0.self_attn.q_proj.weight_zero"]
@@ -95,6 +95,7 @@ def test_a_newer_or_damaged_checkpoint_is_refused(place, tmp_path):
             load(tmp_path)
 
 
+@pytest.mark.slow
 def test_importing_the_package_is_enough_and_without_it_transformers_says_why_it_fails(tmp_path):
     model = llama()
     lmm.quantize_model(model, "int8-channel")
@@ -170,6 +171,7 @@ def test_generate_eager_and_compiled(backend):
     assert torch.equal(model.generate(TOKENS, cache_implementation="static", **options), expected)
 
 
+@pytest.mark.slow
 def test_the_core_package_does_not_import_transformers():
     code = "import sys, torch, torch_layered_mm as lmm; lmm.quantize_model(torch.nn.Linear(8, 8), 'int4-g8'); "
     subprocess.run([sys.executable, "-c", code + "assert 'transformers' not in sys.modules"], check=True)

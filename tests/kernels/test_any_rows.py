@@ -12,6 +12,7 @@ from torch_layered_mm.backends import cache, gpu
 @pytest.mark.parametrize(
     "strategy", ["auto", "auto:split_k=2,block=16x32x32", "tma:block=16x32x64,x_tma_store=true", "auto:x_unpack=true"]
 )
+@pytest.mark.slow
 def test_a_new_m_is_not_a_new_plan(device, monkeypatch, strategy, lhs_scheme):
     if "tma" in strategy:
         require_descriptors(device)

@@ -32,6 +32,7 @@ def test_both_sides_quantized(device, lhs_scheme, scheme, tokens):
 
 @pytest.mark.parametrize("count", [64, 65, 1100])
 @pytest.mark.parametrize("experts", [1, 30])
+@pytest.mark.slow
 def test_counts_at_the_edges_of_each_sort(device, experts, count):
     check_grouped(device, dense(count, 16), dense(experts, 16, 16), torch.randint(0, experts, (count,)))
 
@@ -68,6 +69,7 @@ def test_any_strides(device):
     )
 
 
+@pytest.mark.slow
 def test_one_plan_serves_a_class_of_counts(device):
     rhs = dense(4, 16, 16)
     for count in (65, 128, 100, 17, 32, 24):

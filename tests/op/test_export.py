@@ -90,6 +90,7 @@ def test_dynamic_shapes_and_decomposition(strict):
     assert_computes_the_model(core.module())
 
 
+@pytest.mark.slow
 def test_loads_in_another_process(tmp_path):
     torch.export.save(exported(), path := tmp_path / "model.pt2")
     run_elsewhere("torch.export.load(sys.argv[1]).module()", path)

@@ -43,6 +43,7 @@ def test_a_command_keeps_its_flags(command, flags):
     assert set(flags) <= set(interface.flags(command))
 
 
+@pytest.mark.slow
 def test_old_paths_import_and_unpickle_in_a_new_process():
     program = f"""
 import torch_layered_mm.tools.tuner, torch_layered_mm.plan.strategy, torch, torch_layered_mm as lmm

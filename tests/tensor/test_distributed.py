@@ -192,6 +192,7 @@ def failures(tmp_path_factory):
 
 
 @pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.slow
 def test_on_two_ranks(failures, check):
     assert not failures[check], failures[check]
 

@@ -130,15 +130,15 @@ def test_to_changes_the_logical_dtype_and_moves_the_parts():
 @pytest.mark.parametrize(
     "operation",
     [
-        lambda q: q + 1, lambda q: q.sum(), lambda q: q.mul_(2), lambda q: q.int(), lambda q: q.view(-1),
+        lambda q: q.int(), lambda q: q.view(-1),
         lambda q: q.numpy(), lambda q: q.tolist(), lambda q: q[:, :8], lambda q: q[:, 1:], lambda q: q[::2],
-        lambda q: q[0, 0], lambda q: torch.empty(8, 40).copy_(q), lambda q: q.copy_(torch.empty(8, 40)),
+        lambda q: q[0, 0], lambda q: q.diagonal(), lambda q: q.t_(),
         lambda q: torch.cat([q, q], 1), lambda q: torch.cat([q, torch.ones(8, 40)]),
         lambda q: torch.cat([q, lmm.quantize(torch.ones(8, 40), "int4-g8")]), lambda q: q[None].transpose(0, 1),
         lambda q: lmm.quantize(q, "int4-g8"), lambda q: torch.nn.functional.embedding(torch.tensor([0]), q, max_norm=1),
     ],
 )  # fmt: skip
-def test_nothing_unpacks_in_silence(operation):
+def test_what_would_cut_groups_or_expose_memory_is_refused(operation):
     with pytest.raises(lmm.InvalidInputError, match=r"dequantize\(\)"):
         operation(lmm.quantize(torch.randn(8, 40), "int4-g16"))
 

@@ -115,6 +115,7 @@ def test_each_step_gives_the_twins_values_or_changes_nothing(first):
     assert sum(map(run_chain, range(first, first + 100))) > 200
 
 
+@pytest.mark.slow
 def test_no_public_method_crashes_the_interpreter():
     code = """
 import contextlib, warnings, torch, torch_layered_mm as lmm

@@ -23,6 +23,7 @@ def model():
     ("scheme", "activation_scheme", "most"),
     [("int4-g128", None, 8), (None, None, 8), ("int8-channel", "int8-channel", 10)],
 )
+@pytest.mark.slow
 def test_after_it_no_m_up_to_320_needs_another_kernel(scheme, activation_scheme, most):
     model = torch.nn.Linear(1024, 1024).bfloat16()
     lmm.quantize_model(model, scheme, activation_scheme=activation_scheme)

@@ -1,5 +1,6 @@
 """Finds a checkpoint's quantized layers and converts them, one at a time. It serves every format."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 
@@ -63,7 +64,10 @@ class QuantizedLayers:
     def _convert(
         self, layer: str, format: LayerFormat, tensors: Mapping[str, Tensor], dtype: torch.dtype
     ) -> QuantizedTensor:
-        names = self.tensors[layer]
+        names = dict(self.tensors[layer])
+        for wanted, given in itertools.product(set(format.aliases) & set(format.required), format.aliases):
+            if wanted not in names and given in names:
+                names[wanted] = names.pop(given)
         suffixes = format.required + format.optional
         for suffix in format.required:
             if suffix not in names:

@@ -13,6 +13,7 @@ class LayerFormat(NamedTuple):
     convert: Callable[..., QuantizedTensor]
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()  # the names that producers have for one of its tensors
 
 
 class FormatOf(Protocol):

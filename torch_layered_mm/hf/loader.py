@@ -23,7 +23,7 @@ from .experts import keeping_a_choice
 from .foreign import Foreign
 from .gguf import Gguf
 from .gguf_config import config_of
-from .placement import Placement, is_in_a_head
+from .placement import is_in_a_head
 from .quantizer import LayeredConfig, attach_quantizers
 from .repository import OPTIONS, Repository
 from .source import LayerSource, Lazy, Source
@@ -63,7 +63,8 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
     quantization = _take_quantization(settings)
     model_class, config, options = _architecture(settings, options)
     files = None if gguf or options.get("use_safetensors") is False else repository.tensors()
-    source = Gguf(gguf) if gguf else _source(repository, files, quantization)
+    packed = LayeredConfig._reading(Gguf(gguf)) if gguf else _packed(repository, files, quantization)
+    source = None if packed is None else packed._source
     if source is not None or recipe is not None:  # transformers would look at a tensor, and these are not read yet
         options["dtype"] = _dtype(options, config, files)
 
@@ -82,7 +83,7 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
         "ignore_mismatched_sizes": True,
     }  # refused below, by name
     if source is not None or recipe is not None:
-        options["quantization_config"] = recipe if source is None else LayeredConfig.for_source(source)
+        options["quantization_config"] = recipe if packed is None else packed
     if source is not None:
         model, info = model_class.from_pretrained(None, state_dict=source.state_dict, **options)
     elif files is not None:
@@ -171,7 +172,7 @@ def _architecture(settings: Settings, options: dict[str, Any]) -> tuple[Any, Any
     raise InvalidInputError(f"{settings.where}.architectures is {names}; expected a transformers class")
 
 
-def _source(repository: Repository, files: TensorFiles | None, settings: Settings | None) -> Source | None:
+def _packed(repository: Repository, files: TensorFiles | None, settings: Settings | None) -> LayeredConfig | None:
     if files is None:
         if settings is not None:
             raise InvalidInputError(
@@ -188,11 +189,11 @@ def _source(repository: Repository, files: TensorFiles | None, settings: Setting
     if settings.values.get("quant_method") == layered_mm.METHOD:
         settings.choice("format_version", layered_mm.FORMAT_VERSION)
         table = layered_mm.read_table(files)
-        return Placement(QuantizedLayers(files, table.method), table)
+        return LayeredConfig.for_source(QuantizedLayers(files, table.method), table)
     method = read_method(settings)
     if not layers:
         warnings.warn(f"{settings.where} is set, but every weight is dense, and is loaded so", stacklevel=4)
-    return Foreign(QuantizedLayers(files, method))
+    return LayeredConfig.for_source(QuantizedLayers(files, method), None)
 
 
 def _side_config(repository: Repository) -> Settings | None:

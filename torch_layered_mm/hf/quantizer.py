@@ -29,6 +29,7 @@ from ..quant.scheme import Scheme
 from ..tensor.quantization import quantize_weight
 from ..tensor.subclass import QuantizedTensor
 from .experts import keeping_a_choice
+from .foreign import Foreign
 from .placement import Placement
 from .repository import has_all_shards
 from .saving import flatten
@@ -78,8 +79,12 @@ class LayeredConfig(QuantizationConfigMixin):
         self.search = bool(search)
 
     @classmethod
-    def for_source(cls, source: Source) -> "LayeredConfig":
+    def for_source(cls, layers: QuantizedLayers, table: layered_mm.Table | None) -> "LayeredConfig":
         """How `load_pretrained` hands the quantizer a checkpoint that it has opened."""
+        return cls._reading(Foreign(layers) if table is None else Placement(layers, table))
+
+    @classmethod
+    def _reading(cls, source: Source) -> "LayeredConfig":
         config = cls()
         config._source = source
         return config
@@ -226,7 +231,7 @@ def detach_quantizers(restored: nn.Module) -> None:
                 vars(model).pop(name, None)
             vars(model.config).pop("quantization_config", None)
             for module in filter(experts.uses_operator, model.modules()):
-                experts.use_operator(module, "eager")
+                experts.use_operator(module, model.get_correct_experts_implementation(None))
 
 
 def _packed_weights(model: nn.Module) -> list[QuantizedTensor]:

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+VNNI = pytest.param("avx512-vnni", marks=() if torch.cpu.get_capabilities().get("avx512_vnni") else pytest.mark.slow)
 
-@pytest.fixture(params=["avx2", "avx512", "avx512-vnni", pytest.param("neon", marks=pytest.mark.full)])
+
+@pytest.fixture(params=["avx2", "avx512", VNNI, pytest.param("neon", marks=pytest.mark.full)])
 def instruction_set(request):
     yield from _running(request.param)
 

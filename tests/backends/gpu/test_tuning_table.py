@@ -112,6 +112,7 @@ def test_a_folder_that_can_t_be_written_is_a_warning_and_the_winner_still_serves
     assert tuning_table.look_up(H100, "a") == lmm.Strategy("tma")
 
 
+@pytest.mark.slow
 def test_two_writers_keep_each_other_s_entries(path):
     winners = [{f"key {index}": lmm.Strategy("tma")} for index in range(200)]
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:

@@ -1,10 +1,7 @@
 """FP8 with block scales, as in DeepSeek and Qwen, or with one scale."""
 
-import torch
-from torch import Tensor
+import functools
 
-from ...errors import InvalidInputError
-from ...tensor.subclass import QuantizedTensor
 from ..conversions import from_scaled
 from ..producer import LayerFormat, Producer
 from ..settings import Settings
@@ -15,13 +12,8 @@ _SCALES = ("weight_scale", "weight_scale_inv")  # vLLM's name, and DeepSeek's an
 def _from_config(settings: Settings) -> LayerFormat:
     block = settings.block("weight_block_size", default=(0, 0))
 
-    def convert(weight: Tensor, *scales: Tensor | None, dtype: torch.dtype) -> QuantizedTensor:
-        given = [scale for scale in scales if scale is not None]
-        if len(given) != 1:
-            raise InvalidInputError(f"{' or '.join(_SCALES)} is missing, or both are there; expected one")
-        return from_scaled(weight, given[0], block=block, floating=True, dtype=dtype)
-
-    return LayerFormat(convert, ("weight",), _SCALES)
+    convert = functools.partial(from_scaled, block=block, floating=True)
+    return LayerFormat(convert, ("weight", _SCALES[bool(block[0])]), aliases=_SCALES)
 
 
 PRODUCER = Producer("fp8", _from_config, _SCALES, ("activation_scale",))
