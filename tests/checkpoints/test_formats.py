@@ -17,7 +17,7 @@ def test_a_layer_has_its_producers_values(sample, tmp_path):
     checkpoint = Checkpoint(sample)
     model = lmm.load_pretrained(checkpoint.write(tmp_path, shards=1 + len(sample) % 3))
     weight, expected = model.get_submodule(LAYER).weight, checkpoint.weight
-    if "nvfp4" in sample:  # the producers multiply the two scales first
+    if "nvfp4" in sample or sample == "bnb-int8":  # their producers take the same factors in another order
         torch.testing.assert_close(
             weight.dequantize().to(expected.dtype), expected, rtol=2 * torch.finfo(expected.dtype).eps, atol=0
         )
