@@ -89,25 +89,21 @@ def _experts(model: Any, key: str, stack: QuantizedTensor) -> Iterator[tuple[str
     """Each expert's layers, under the names that the model's dense checkpoints give them."""
     module, _, attribute = key.rpartition(".")
     rules = (rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter))
-    patterns = next(
-        (
-            x.source_patterns
-            for x in rules
-            if x.target_patterns[0].endswith(f"experts.{attribute}") and "*" in x.source_patterns[0]
-        ),
-        None,
-    )
-    if patterns is None:
+    stacking = (x for x in rules if x.target_patterns[0].endswith(f"experts.{attribute}"))
+    if (rule := next((x for x in stacking if "*" in x.source_patterns[0]), None)) is None:
         raise InvalidInputError("that format has a layer for each expert, and this model's checkpoints have none")
+    patterns = [pattern.replace("\\", "") for pattern in rule.source_patterns]
+    # The rule may also rename the module that holds the experts.
+    stem = f"{module}.".replace(rule.target_patterns[0].removesuffix(attribute), patterns[0].partition("*")[0])
     parts = parts_of(stack) if stack.k_dim == -1 else parts_of(stack).transposed()
     rows = parts.shape[1] // len(patterns)
     if parts.blocks[1] > 1 and rows % parts.blocks[1]:
         parts = parts.refined(1)
     for expert in range(parts.shape[0]):
         for place, pattern in enumerate(patterns):
-            name = pattern.replace("\\", "").split(".")[-2]
+            name = pattern.split(".")[-2]
             own = parts.selected(0, expert).narrowed(0, place * rows, (place + 1) * rows)
-            yield f"{module}.{expert}.{name}", own.map(Tensor.clone)  # safetensors refuses views of one storage
+            yield f"{stem}{expert}.{name}", own.map(Tensor.clone)  # safetensors refuses views of one storage
 
 
 def _dense_layers(model: nn.Module, groups: dict[str, list[str]]) -> list[str]:

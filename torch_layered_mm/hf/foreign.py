@@ -44,7 +44,7 @@ class Foreign(LayerSource):
             self.state_dict[stored] = Lazy(functools.partial(self._weight, layer, key))
 
     def _stacks(self) -> dict[str, Pieces]:
-        """Those that have a quantized expert. The model's own rules for dense experts say where each one goes."""
+        """Those with a quantized expert. The model's own rules for dense experts say where each one goes."""
         stacks: dict[str, Pieces] = defaultdict(dict)
         dense = (key.removesuffix(".weight") for key in self.state_dict if key.endswith(".weight"))
         known, rules = named_stacks(self.model), [rule for rule in self.rules if isinstance(rule, WeightConverter)]
@@ -55,7 +55,9 @@ class Foreign(LayerSource):
                     if pattern is not None and (key := self.own_key(target)) in known:
                         stacks[str(key)][int(found[1]), rule.source_patterns.index(pattern)] = layer
                         break
-        stacks = {key: pieces for key, pieces in stacks.items() if self.layers.tensors.keys() & pieces.values()}
+        # A dense stack beside a quantized one is ours too: transformers 5.0 can't sort whole stacks among their pieces.
+        ours = {self.holder(key) for key, pieces in stacks.items() if self.layers.tensors.keys() & pieces.values()}
+        stacks = {key: pieces for key, pieces in stacks.items() if self.holder(key) in ours}
         for key, pieces in stacks.items():
             count, parts = self.shapes[key][0], 2 if key.endswith("gate_up_proj") else 1
             for expert, _ in sorted(
@@ -69,8 +71,9 @@ class Foreign(LayerSource):
 
     def _expect(self, key: str, layers: list[str]) -> None:
         self.model.all_tied_weights_keys.pop(key, None)  # it has values of its own
-        mapped = self.layers.mapped(layer for layer in layers if layer in self.layers.tensors)
-        self.element_sizes[key] = sum(tensor.nbytes for tensor in mapped.values()) / math.prod(self.shapes[key])
+        if self.layers.tensors.keys() >= set(layers):  # any other arrives dense
+            stored = sum(tensor.nbytes for tensor in self.layers.mapped(layers).values())
+            self.element_sizes[key] = stored / math.prod(self.shapes[key])
 
     def _drop_biases(self, layers: Iterable[str]) -> None:
         """AutoGPTQ stores zeros for a layer that has none."""
