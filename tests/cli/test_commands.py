@@ -13,6 +13,8 @@ def test_explain(capsys):
     text = capsys.readouterr().out
     assert "a100: 108 multiprocessors" in text
     assert "lhs 8, rhs 32, out 8" in text
+    assert main(["explain", "16x4096x4096", "--gpu", "l4"]) == 0
+    assert "l4: 58 multiprocessors" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -21,6 +23,8 @@ def test_explain(capsys):
         (["explain", "16x4096"], "expected MxNxK"),
         (["explain", "16x64x63", "--scheme", "int4-g32"], "whole bytes"),
         (["explain", "16x64x64", "--strategy", "tma", "--gpu", "a100"], "use double_buffering"),
+        (["explain", "16x64x64", "--scheme", "int4-b2x2x2x2"], "blocks for 4 axes"),
+        (["explain", "4000000000x4000000000x4000000000"], "expected sizes of at most"),
         (["bench", "1x2x3", "--model", "m"], "one or the other"),
         (["bench", "--schemes", "int5"], "unknown scheme"),
         (["bench", "--json", "missing/out.json"], "--json"),
