@@ -82,8 +82,8 @@ def entries(
     else:
         RUN: tl.constexpr = gcd(COVERS, SIZE)
         runs = tl.arange(0, SIZE // RUN * COPIES)
-        if COPIES > 1:
-            runs //= COPIES
+        if COPIES > 1:  # Triton doesn't see that a single run's quotients are all 0, and keeps registers for them
+            runs = tl.zeros_like(runs) if SIZE == RUN else runs // COPIES
         index = start // COVERS + runs if RUN == COVERS else (start + runs * RUN) // COVERS
         if AXIS.whole_tiles:
             return index, tl.full(index.shape, True, tl.int1)

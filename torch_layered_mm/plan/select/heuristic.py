@@ -86,9 +86,10 @@ def _given(forced: T | None, inferred: T) -> T:
 
 
 def _precompute(problem: Problem, algorithm: Algorithm, block: tuple[int, int, int]) -> str:
-    """A thin block has few pointers for each thread, and its loop comes out shorter when it recomputes them."""
+    """The loop of a thin block, or of dense experts, comes out shorter when it recomputes its pointers."""
     has_pointers = not algorithm.reader.has_descriptors and problem.writer is None
-    return "always" if has_pointers and min(block[:2]) > THIN else "never"
+    has_dense_experts = problem.grouping is not None and problem.rhs.format is None
+    return "always" if has_pointers and min(block[:2]) > THIN and not has_dense_experts else "never"
 
 
 def _should_swap(selection: Selection) -> bool:
