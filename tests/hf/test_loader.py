@@ -214,6 +214,12 @@ def test_a_real_model_from_the_hub(name):
     assert_close(logits(lmm.load_pretrained(name, dtype=torch.float32)), expected, 1e-4)
 
 
+def test_an_unknown_activation_is_named(tmp_path):
+    config = Checkpoint("gptq-4").write(tmp_path) / "config.json"
+    config.write_text(config.read_text().replace('"silu"', '"SILU"'))
+    assert "hidden_act is 'SILU'" in refusal(tmp_path)
+
+
 def test_a_quantization_config_over_dense_tensors(tmp_path):
     checkpoint = Checkpoint("awq")
     checkpoint.tensors = checkpoint.dense.state_dict()

@@ -1,11 +1,12 @@
 """Opens a dense or a quantized checkpoint as a transformers model on the operator."""
 
+import contextlib
 import functools
 import json
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -84,17 +85,18 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
     }  # refused below, by name
     if source is not None or recipe is not None:
         options["quantization_config"] = recipe if packed is None else packed
-    if source is not None:
-        model, info = model_class.from_pretrained(None, state_dict=source.state_dict, **options)
-    elif files is not None:
-        state = (
-            files.read(files.entries)
-            if recipe is None
-            else {name: Lazy(functools.partial(_copy, files, name)) for name in files.entries}
-        )
-        model, info = model_class.from_pretrained(None, state_dict=state, **options)
-    else:
-        model, info = model_class.from_pretrained(repository.name, **repository.options, **options)
+    with _naming_unknown_values(settings):
+        if source is not None:
+            model, info = model_class.from_pretrained(None, state_dict=source.state_dict, **options)
+        elif files is not None:
+            state = (
+                files.read(files.entries)
+                if recipe is None
+                else {name: Lazy(functools.partial(_copy, files, name)) for name in files.entries}
+            )
+            model, info = model_class.from_pretrained(None, state_dict=state, **options)
+        else:
+            model, info = model_class.from_pretrained(repository.name, **repository.options, **options)
     where = source.where if source else files.where if files else lambda names=(): repository.name
     for name, given, expected in () if allows_mismatch else sorted(info["mismatched_keys"]):
         raise InvalidInputError(
@@ -111,6 +113,19 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
     if files is not None and (adapter := repository.find("adapter_config.json")):
         model.load_adapter(str(adapter.parent))
     return (model, info) if wants_info else model
+
+
+@contextlib.contextmanager
+def _naming_unknown_values(settings: Settings) -> Iterator[None]:
+    """transformers looks up a name such as `hidden_act` only as it builds the model."""
+    try:
+        yield
+    except KeyError as error:
+        for field in (field for field, value in settings.values.items() if (value,) == error.args):
+            raise InvalidInputError(
+                f"{settings.where}.{field} is {error}; expected one that transformers has"
+            ) from error
+        raise
 
 
 def _dtype(options: dict[str, Any], config: Any, files: TensorFiles | None) -> Any:
