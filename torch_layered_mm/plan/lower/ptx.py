@@ -25,11 +25,15 @@ class Decoder(NamedTuple):
     bias: int = 0  # the result is value + bias
 
 
-def decoder(format: Format, dtype: torch.dtype, device: Device, biased: bool = False) -> Decoder | None:
+def decoder(
+    format: Format, dtype: torch.dtype, device: Device, biased: bool = False, upright: bool = False
+) -> Decoder | None:
     """`biased` leaves out the last addition, for a caller who folds it into a zero point. None if there is no PTX."""
     if dtype not in _TYPES or format.kind not in _BY_KIND or not device.capabilities.has_inline_ptx:
         return None
     lines, bias = _BY_KIND[format.kind](format, dtype, device)
+    if bias and upright:
+        lines, bias = _into_mantissa(format, dtype, upright)
     outputs = 16 // format.bits
     if bias and not biased:
         lines += [f"mov.b32 a, {_pair(1, dtype)}", f"mov.b32 b, {_pair(-bias, dtype)}"]
@@ -72,14 +76,17 @@ _BY_KIND: dict[str, Callable[[Format, torch.dtype, Device], tuple[list[str], int
 }
 
 
-def _into_mantissa(format: Format, dtype: torch.dtype) -> tuple[list[str], int]:
+def _into_mantissa(format: Format, dtype: torch.dtype, upright: bool = False) -> tuple[list[str], int]:
     """Drops each code into the low mantissa bits of a float whose last place is 1.
 
     The float is negative and the code is flipped, which gives value - (base + largest). Unlike base + value,
-    that leaves room to fold in any uint8 zero point exactly.
+    that leaves room to fold in any uint8 zero point exactly. A float zero point needs the `upright` form, whose
+    bias is a power of two: only then can the rounding of their sum be found exactly, however large the zero is.
     """
     base = 128 if dtype == torch.bfloat16 else 1024
-    magic = _pair(-(base + format.range()[1]), dtype)
+    lowest, largest = format.range()
+    bias = int(base - lowest if upright else -(base + largest))
+    magic = _pair(bias, dtype)
     mask = f"{(2**format.bits - 1) * 0x10001:#x}"
     if format.bits == 8:
         lines = ["prmt.b32 $0, x, 0, 0x1100", "prmt.b32 $1, x, 0, 0x3322"]
@@ -89,7 +96,7 @@ def _into_mantissa(format: Format, dtype: torch.dtype) -> tuple[list[str], int]:
             lines += [f"shr.b32 a, x, {2 * pair * format.bits}", f"shr.b32 b, x, {(2 * pair + 1) * format.bits}"]
             lines += [f"prmt.b32 ${4 * pair + byte}, a, b, {0x4400 + 0x1111 * byte:#x}" for byte in range(4)]
     lines += [f"lop3.b32 ${index}, ${index}, {mask}, {magic}, {_AND_XOR}" for index in range(16 // format.bits)]
-    return lines, -int(base + format.range()[1])
+    return lines, bias
 
 
 def _bytes_to_bfloat16(format: Format) -> tuple[list[str], int]:

@@ -32,7 +32,7 @@ def stage_config(side: OperandLayout, register: torch.dtype, scaling: str | None
     folds_zero = has_fraction or (is_narrow and side.zero is not None and side.zero.dtype == torch.uint8)
     return StageConfig(
         register,
-        _decode(format, register if has_ptx else torch.float32, device, folds_zero),
+        _decode(format, register if has_ptx else torch.float32, device, folds_zero, has_fraction),
         packed_rows=side.packed_axis == -2 and side.num_quants > 1,
         arithmetic=register if is_narrow else wide(register),
         add=ptx.add(register) if is_narrow else None,
@@ -48,9 +48,11 @@ def decodes_zero_code(side: OperandLayout) -> bool:
     return side.format is None or side.format.zero_bits_are_zero
 
 
-def _decode(format: Format, dtype: torch.dtype, device: Device, biased: bool = False) -> DecodeConfig:
+def _decode(
+    format: Format, dtype: torch.dtype, device: Device, biased: bool = False, upright: bool = False
+) -> DecodeConfig:
     decoder = format.name if format.name in _OWN_DECODERS else format.kind
-    return DecodeConfig(decoder, format.bits, format.table, ptx.decoder(format, dtype, device, biased), dtype)
+    return DecodeConfig(decoder, format.bits, format.table, ptx.decoder(format, dtype, device, biased, upright), dtype)
 
 
 def _scale_decode(side: OperandLayout, dtype: torch.dtype, device: Device) -> DecodeConfig | None:
