@@ -12,9 +12,7 @@ import torch_layered_mm as lmm
 from torch_layered_mm.cli import main
 
 ELSEWHERE = {
-    "nn": ("Linear", "fuse_swiglu", "quantize_model"),
-    "tools": ("VirtualInput", "VirtualOutput", "explain", "launch_kernel_virtual", "tune", "warmup"),
-    "checkpoints": ("from_gguf", "from_mxfp4", "load_pretrained"),
+    "checkpoints": ("from_gguf", "from_mxfp4", "load_file", "save_file"),
     "compile": ("LayeredPass", "backend"),
     "hf": ("LayeredConfig",),
 }
@@ -22,7 +20,11 @@ PATHS = [
     *(f"torch_layered_mm:{name}" for name in lmm.__all__ if name != "__version__"),
     *(f"torch_layered_mm.{module}:{name}" for module, names in ELSEWHERE.items() for name in names),
 ]
-OPERATORS = ("mm", "quantize", "_wrap", "_scale_grads", "_mm_by_dtype_name")
+OPERATORS = (
+    "mm", "gather_mm", "quantize", "_wrap", "_scale_grads", "_outer_sums", "_quantize_by_rows", "_mm_by_dtype_name",
+    "_gather_mm_by_dtype_name",
+)  # fmt: skip
+COMMANDS = ("demo", "explain", "tune", "doctor", "bench", "quantize")
 
 
 def public_objects():
@@ -36,13 +38,17 @@ def public_objects():
 
 
 def parameters(value):
-    """Each as its name, its kind and its default."""
+    """Each as its name, its kind and its default. The manual gives `warmup`'s tokens no spelling for theirs."""
     if not callable(value) or (isinstance(value, type) and issubclass(value, Exception | torch.Tensor)):
         return []
     return [
-        f"{each.name} {each.kind.name} {'required' if each.default is each.empty else repr(each.default)}"
+        f"{each.name} {each.kind.name} {'optional' if value is lmm.warmup and each.name == 'tokens' else default(each)}"
         for each in inspect.signature(value).parameters.values()
     ]
+
+
+def default(parameter):
+    return "required" if parameter.default is parameter.empty else repr(parameter.default)
 
 
 def schema(operator):
