@@ -10,8 +10,8 @@ import triton
 from benchmarks import code_budgets, host_budgets
 from benchmarks.cases import GROUPS, WEIGHTS
 from benchmarks.compiling import for_each_kernel, identity, plan_of
-from torch_layered_mm.plan.planner import Plan
-from torch_layered_mm.plan.target.device import GPUS, named_device
+from torch_layered_mm.gpu.planner import Plan
+from torch_layered_mm.gpu.target.device import GPUS, named_device
 from torch_layered_mm.tuning.cases import Case
 
 MAX_COMPILATIONS = 8

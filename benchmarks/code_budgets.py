@@ -9,14 +9,14 @@ import torch
 
 from benchmarks.cases import GGUF_SCHEMES
 from benchmarks.compiling import main_loop
-from torch_layered_mm.backends.gpu import lowering, machine_code
-from torch_layered_mm.plan.lower.launch import Launch
-from torch_layered_mm.plan.planner import Plan
-from torch_layered_mm.plan.select.resources import step_bytes
-from torch_layered_mm.plan.select.unpacking import unpack_rows
-from torch_layered_mm.plan.target.compiler_faults import WGMMA_FROM_REGISTERS as WGMMA_FAULT
-from torch_layered_mm.plan.target.compiler_faults import overlaps_decoding
-from torch_layered_mm.plan.target.device import REGISTERS, Device
+from torch_layered_mm.gpu.lower.launch import Launch
+from torch_layered_mm.gpu.planner import Plan
+from torch_layered_mm.gpu.runtime import compiling, machine_code
+from torch_layered_mm.gpu.select.resources import step_bytes
+from torch_layered_mm.gpu.select.unpacking import unpack_rows
+from torch_layered_mm.gpu.target.compiler_faults import WGMMA_FROM_REGISTERS as WGMMA_FAULT
+from torch_layered_mm.gpu.target.compiler_faults import overlaps_decoding
+from torch_layered_mm.gpu.target.device import REGISTERS, Device
 from torch_layered_mm.quant.dtypes import FLOAT8S
 from torch_layered_mm.tuning.cases import Case
 
@@ -46,7 +46,7 @@ class Code(NamedTuple):
 
 
 def inspect(launch: Launch, device: Device) -> Code:
-    kernel = lowering.compile_launch(launch, device)
+    kernel = compiling.compile_launch(launch, device)
     loop = main_loop(kernel) if device.sm and launch.entry.endswith("matmul") else Counter()
     from_registers = bool(device.sm and re.search(WGMMA_FROM_REGISTERS, kernel.asm["ptx"]))
     overlapping = from_registers and "gsb0, 0x1" in machine_code.cuobjdump(kernel, "--dump-sass")

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from torch_layered_mm.backends.gpu.machine_code import cuobjdump
-from torch_layered_mm.backends.gpu.planning import plan_call
 from torch_layered_mm.call.checks import check
-from torch_layered_mm.plan.lower.launch import Launch
-from torch_layered_mm.plan.planner import Plan
-from torch_layered_mm.plan.target.device import Device
+from torch_layered_mm.gpu.lower.launch import Launch
+from torch_layered_mm.gpu.planner import Plan
+from torch_layered_mm.gpu.runtime.machine_code import cuobjdump
+from torch_layered_mm.gpu.target.device import Device
+from torch_layered_mm.gpu.tuning.choice import plan_call
 from torch_layered_mm.tuning.cases import Case, make_call
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]+)\*/\s+(?:@\S+\s+)?([\w.]+)(.*?);", re.MULTILINE)

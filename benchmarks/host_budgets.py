@@ -11,7 +11,7 @@ import triton.language as tl
 import torch_layered_mm as lmm
 from benchmarks.compiling import identity, plan_of
 from benchmarks.standin import standing_in
-from torch_layered_mm.plan.target.device import Device
+from torch_layered_mm.gpu.target.device import Device
 from torch_layered_mm.tuning.cases import Case, make_call
 
 

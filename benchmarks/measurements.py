@@ -19,10 +19,10 @@ import torch_layered_mm as lmm
 from benchmarks import decoder, peers
 from benchmarks.cases import DUELS, GROUPS, HEADLINES
 from benchmarks.compiling import for_each_kernel, plan_of
-from torch_layered_mm.backends.gpu import devices, lowering
 from torch_layered_mm.call.call import Call
-from torch_layered_mm.plan.lower.launch import Launch
-from torch_layered_mm.plan.target.device import Device, named_device
+from torch_layered_mm.gpu.lower.launch import Launch
+from torch_layered_mm.gpu.runtime import compiling, devices
+from torch_layered_mm.gpu.target.device import Device, named_device
 from torch_layered_mm.tuning import timer, tuner
 from torch_layered_mm.tuning.cases import Case, expected, is_right, make_call
 
@@ -36,7 +36,7 @@ PEER_TOLERANCE = 2**-5  # of the largest value: peers round more often than we d
 
 def _compile(launch: Launch, device: Device) -> None:
     with contextlib.suppress(Exception):  # the case's own item meets the error again, and records it
-        lowering.compile_launch(launch, device)
+        compiling.compile_launch(launch, device)
 
 
 def _bytes_read(call: Call) -> int:
@@ -73,7 +73,7 @@ class Bench:
             **comparisons(slow=False, groups=HEADLINES),
             **{f"duel: {name}": functools.partial(self.duel, *duel) for name, duel in DUELS.items()},
             "compile": self.compile,
-            "tests: kernels": functools.partial(self.tests, "-m", "not full", "tests/kernels"),
+            "tests: kernels": functools.partial(self.tests, "-m", "not full", "tests/gpu/kernels"),
             **comparisons(slow=False),
             "tests: card": functools.partial(self.tests, "-m", "gpu", *card_tests),
             **{f"decoder: {tokens}": functools.partial(self.decode, tokens) for tokens in (1, 16)},

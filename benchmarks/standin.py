@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import torch_layered_mm as lmm
-from torch_layered_mm.plan.target.device import GPUS
+from torch_layered_mm.gpu.target.device import GPUS
 
 
 class Driver:

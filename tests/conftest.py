@@ -42,7 +42,7 @@ def poisoned(*args, **kwargs):
 @pytest.fixture
 def device(request, monkeypatch):
     """Sets the backend that runs the kernels, and returns the device for the test's tensors."""
-    launching = pytest.importorskip("torch_layered_mm.backends.gpu.launching", reason="the kernels need Triton")
+    launching = pytest.importorskip("torch_layered_mm.gpu.runtime.launching", reason="the kernels need Triton")
     monkeypatch.setattr(launching, "empty", poisoned)
     if request.config.getoption("ptx", None):
         backend, name = "triton", "cpu"

@@ -3,7 +3,7 @@ import torch
 
 import torch_layered_mm as lmm
 from benchmarks.standin import standing_in
-from tests.plan.planning import meta
+from tests.gpu.planning import meta
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_it_shows_the_layers_the_grid_the_losers_and_the_machine_code(weight):
 )
 def test_notes(changes, note, monkeypatch):
     monkeypatch.setattr(
-        "torch_layered_mm.plan.target.device._installed_triton", lambda: (3, 8)
+        "torch_layered_mm.gpu.target.device._installed_triton", lambda: (3, 8)
     )  # whose ptxas has a fault
     usual = {"lhs": meta(8, 1024), "rhs": meta(1024, 512, dtype=torch.uint8).T, "rhs_scale": meta(8, 1024)}
     assert note in str(lmm.explain(**usual | changes, rhs_scheme="int4-g128", gpu="h100"))

@@ -7,18 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from .backends import cpu, current_backend
-from .backends.gpu import devices
-from .backends.gpu.planning import plan_call
+from .backends import current_backend
 from .call.checks import check
 from .call.strategy import Strategy
+from .cpu import explain as cpu
+from .gpu.lower.config import MatmulConfig, OperandConfig
+from .gpu.planner import Plan
+from .gpu.runtime import devices
+from .gpu.target.device import Device, named_device
+from .gpu.tuning.choice import plan_call
 from .op.front import typed_call
-from .plan.lower.config import MatmulConfig, OperandConfig
-from .plan.planner import Plan
-from .plan.problem.describe import describe
-from .plan.problem.lines import LineSizes, line, line_sizes, problem_line, view_line_sizes
-from .plan.problem.problem import ALIGNMENT, Problem
-from .plan.target.device import Device, named_device
+from .problem.describe import describe
+from .problem.lines import LineSizes, line, line_sizes, problem_line, view_line_sizes
+from .problem.problem import ALIGNMENT, Problem
 from .quant.dtypes import dtype_name
 from .tensor.unwrapping import unwrap
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .backends import CPU_BACKENDS, cache, current_backend
-from .backends.gpu import devices
-from .backends.gpu.planning import allows_tf32, choose_plan
 from .call.call import Call
 from .call.checks import check
 from .call.strategy import Strategy
 from .errors import InvalidInputError, LineSizeError, UnavailableError
 from .explaining import Explanation, explanation
-from .plan.problem.problem import ALIGNMENT, Axis, Layout, OperandLayout, Problem, Virtual
+from .gpu.runtime import devices
+from .gpu.tuning.choice import allows_tf32, choose_plan
+from .problem.problem import ALIGNMENT, Axis, Layout, OperandLayout, Problem, Virtual
 from .quant.dtypes import FLOAT8S
 
 MAX_LINE_SIZE = 64
@@ -87,7 +87,7 @@ def launch_kernel_virtual(
     if device.type == "cpu" and backend in CPU_BACKENDS:
         raise UnavailableError("the args are CPU tensors, and the CPU path runs no Triton; use backend('interpreter')")
     devices.launcher_for(device, backend)  # says so by name if Triton is missing
-    from .backends.gpu.lowering import is_jit_function, typed_argument
+    from .gpu.runtime.compiling import is_jit_function, typed_argument
 
     for name, part in parts.items():
         if not is_jit_function(part[0]):

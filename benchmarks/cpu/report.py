@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 import torch
 
 from benchmarks.cpu import experts, ggml, gguf_model, model, page, products
-from torch_layered_mm.backends.cpu import compiler
+from torch_layered_mm.cpu import compiler
 
 RESULTS = Path(__file__).parents[1] / "results" / "cpu.json"
 PACKAGES = ("torch", "llvmlite", "llama-cpp-python", "transformers")

@@ -8,7 +8,7 @@ from triton.runtime import _allocation
 
 import torch_layered_mm as lmm
 from benchmarks.standin import standing_in
-from tests.kernels.operands import check_product, dense
+from tests.gpu.kernels.operands import check_product, dense
 from torch_layered_mm.backends import cache, current_backend, dispatch
 
 

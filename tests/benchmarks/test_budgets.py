@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import code_budgets, host_budgets
 from benchmarks.compiling import plan_of
-from torch_layered_mm.plan.target.device import GPUS, named_device
+from torch_layered_mm.gpu.target.device import GPUS, named_device
 from torch_layered_mm.tuning.cases import Case
 
 DECODE = Case(8, 4096, 4096, scheme="int4-g128")

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_layered_mm as lmm
-from tests.kernels.experts import expected, routed
+from tests.gpu.kernels.experts import expected, routed
 from tests.quant.reference import assert_close, values_of
 
 GATHER_MM = torch.ops.layered.gather_mm.default

@@ -90,15 +90,15 @@ def state_dict():
 
 def write_tuning_table(folder):
     """Made up to pin the format; nothing in it was measured."""
-    from torch_layered_mm.backends.gpu import tuning_table
-    from torch_layered_mm.plan.target.device import GPUS
+    from torch_layered_mm.gpu.target.device import GPUS
+    from torch_layered_mm.gpu.tuning import table
 
     os.environ["LAYERED_MM_TUNING_DIR"] = str(folder)
     winners = {
         "1x4x4096x4096 bfloat16 int4-g128": "double_buffering:block=8x32x128,warps=2,stages=3,split_k=2",
         "2x4x512x256 bfloat16 int4-g128 grouped-m": "double_buffering:block=8x16x128,warps=1,stages=2",
     }
-    tuning_table.store(GPUS["h100"], {key: lmm.Strategy.parse(text) for key, text in winners.items()})
+    table.store(GPUS["h100"], {key: lmm.Strategy.parse(text) for key, text in winners.items()})
     for lock in folder.glob("*.lock"):
         lock.unlink()
 

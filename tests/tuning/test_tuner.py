@@ -8,12 +8,13 @@ import pytest
 import torch
 
 import torch_layered_mm as lmm
-from tests.plan.planning import plan
+from tests.gpu.planning import plan
 from torch_layered_mm.backends import cache
-from torch_layered_mm.backends.gpu import binding, planning, tuning_table
 from torch_layered_mm.call.algorithms import ALGORITHMS
-from torch_layered_mm.plan.target.device import INTERPRETER
-from torch_layered_mm.tuning import rivals, tuner
+from torch_layered_mm.gpu import prepare
+from torch_layered_mm.gpu.target.device import INTERPRETER
+from torch_layered_mm.gpu.tuning import candidates, choice, table
+from torch_layered_mm.tuning import tuner
 from torch_layered_mm.tuning.cases import Case, make_call
 
 CASE, CPU = Case(4, 32, 256, scheme="int4-g128"), torch.device("cpu")
@@ -22,7 +23,7 @@ CASE, CPU = Case(4, 32, 256, scheme="int4-g128"), torch.device("cpu")
 @pytest.fixture(autouse=True)
 def small_search(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERED_MM_TUNING_DIR", str(tmp_path))
-    monkeypatch.setattr(tuning_table, "_tables", {})
+    monkeypatch.setattr(table, "_tables", {})
     with lmm.backend("interpreter"):
         yield
     cache.forget_plans()
@@ -37,22 +38,22 @@ def rival(place):
     """The distinct plans of the first round, after the untuned one."""
     untuned = plan(CASE, gpu=INTERPRETER)
     found = {untuned.strategy: None}
-    for strategy in rivals.other_shapes(untuned.problem, untuned.selection):
+    for strategy in candidates.other_shapes(untuned.problem, untuned.selection):
         with contextlib.suppress(lmm.LayeredError):
             found[plan(CASE, str(strategy), INTERPRETER).strategy] = None
     return str(list(found)[place])
 
 
 def test_the_winner_is_stored_and_serves_later_calls(tmp_path, monkeypatch):
-    call, plans, choose = make_call(CASE, CPU), [], planning.choose_plan
+    call, plans, choose = make_call(CASE, CPU), [], choice.choose_plan
     call.run()
     (result,) = tuner.tune_cases([CASE], 600, False, CPU, clock(4.0, 2.0, 3.0))
     assert (result.seconds, result.untuned_seconds, result.strategy) == (2.0, 4.0, rival(1))
     assert result.candidates > 20
     assert result.strategy in next(tmp_path.glob("*.json")).read_text()
 
-    tuning_table._tables.clear()
-    monkeypatch.setattr(binding, "choose_plan", lambda *arguments: plans.append(choose(*arguments)) or plans[-1])
+    table._tables.clear()
+    monkeypatch.setattr(prepare, "choose_plan", lambda *arguments: plans.append(choose(*arguments)) or plans[-1])
     call.run()
     assert str(plans[0].strategy) == lmm.explain(*call.tensors, **call.keywords).strategy == result.strategy
 
@@ -67,7 +68,7 @@ def test_a_wrong_candidate_is_never_timed(monkeypatch):
 
 def test_the_rivals_of_a_large_product_try_each_way_to_load_and_to_unpack():
     untuned, legal = plan(case := Case(256, 4096, 4096, scheme="int4-g128")), []
-    for strategy in rivals.other_shapes(untuned.problem, untuned.selection):
+    for strategy in candidates.other_shapes(untuned.problem, untuned.selection):
         with contextlib.suppress(lmm.LayeredError):
             legal.append(plan(case, str(strategy)).selection)
     assert {each.algorithm.reader for each in legal} == {each.reader for each in ALGORITHMS.values()}

@@ -3,10 +3,10 @@ import torch
 
 import torch_layered_mm as lmm
 from benchmarks.standin import standing_in
-from tests.plan.planning import problem_of
-from torch_layered_mm.backends import gpu
-from torch_layered_mm.backends.gpu import tuning_table
+from tests.gpu.planning import problem_of
 from torch_layered_mm.call.call import Call
+from torch_layered_mm.gpu import prepare as gpu
+from torch_layered_mm.gpu.tuning import table
 from torch_layered_mm.tensor.unwrapping import unwrap
 from torch_layered_mm.tuning.cases import make_call
 from torch_layered_mm.tuning.warming import cases_of
@@ -40,7 +40,7 @@ def test_after_it_no_m_up_to_320_needs_another_kernel(scheme, activation_scheme,
 def test_a_model_s_cases_have_the_keys_of_its_calls(model):
     (case,) = cases_of(model, [16])
     call = unwrap(Call.of(torch.empty(16, 1024, dtype=torch.bfloat16), model[0].weight.T, model[0].bias))
-    keys = {tuning_table.key(problem_of(each), None, False) for each in (call, make_call(case, "meta"))}
+    keys = {table.key(problem_of(each), None, False) for each in (call, make_call(case, "meta"))}
     assert keys == {"1x16x1024x1024 bfloat16 int4-g128"}
 
 
@@ -51,7 +51,7 @@ def test_bad_tokens(model, tokens):
 
 
 def test_on_the_cpu_no_count_of_tokens_compiles_afterwards():
-    compiler = pytest.importorskip("torch_layered_mm.backends.cpu.compiler")
+    compiler = pytest.importorskip("torch_layered_mm.cpu.compiler")
     layer = lmm.Linear(96, 48, dtype=torch.bfloat16)
     lmm.quantize_model(layer, "uint2-g48")
     lmm.warmup(layer)

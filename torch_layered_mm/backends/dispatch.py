@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ..call.call import TENSORS, Call
 from ..call.checks import check
-from . import cache, cpu, gpu, keys
+from ..cpu import prepare as cpu
+from ..gpu import prepare as gpu
+from . import cache, keys
 from .choice import CPU_BACKENDS, current_backend
 
 

@@ -5,11 +5,13 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from ..cpu import encoding as cpu
+from ..gpu import prepare as gpu
 from ..integers import block_count
-from ..plan.problem.problem import MAX_EXTENT
+from ..problem.problem import MAX_EXTENT
 from ..quant.dtypes import FLOAT8S, HALVES
 from ..quant.scheme import Scheme
-from . import cache, cpu, gpu
+from . import cache
 from .choice import current_backend
 
 _DTYPES = (torch.float32, *HALVES)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ..call.call import GROUPED_TENSORS, Call, ids_per_row
 from ..call.checks import check
+from ..cpu import grouped as cpu
+from ..gpu import prepare as gpu
 from ..integers import cdiv
-from ..plan.problem.problem import ALIGNMENT
-from . import cache, cpu, gpu, keys
+from ..problem.problem import ALIGNMENT
+from . import cache, keys
 from .choice import CPU_BACKENDS, current_backend
 from .dispatch import execute
 

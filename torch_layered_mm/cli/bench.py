@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.gpu.devices import current_gpu
 from ..call.strategy import Strategy
 from ..errors import InvalidInputError
+from ..gpu.runtime.devices import current_gpu
 from ..models import quantize_model
 from ..op.front import mm
 from ..quant.dtypes import dtype_name

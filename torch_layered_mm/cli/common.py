@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.gpu import devices
 from ..call.activations import ACTIVATIONS
 from ..errors import InvalidInputError, UnavailableError
+from ..gpu.runtime import devices
+from ..gpu.target.device import Device
 from ..models import load_pretrained
-from ..plan.target.device import Device
 from ..quant.dtypes import FLOAT8S, FLOATS, INTEGERS, dtype_name
 from ..tuning.cases import Case, parse_shape
 

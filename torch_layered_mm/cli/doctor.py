@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import torch
 
 from ..backends import backend, current_backend
-from ..backends.cpu import planner
-from ..backends.gpu import tuning_table
 from ..call.algorithms import ALGORITHMS
+from ..cpu import planner
 from ..errors import UnavailableError
-from ..plan.target.compiler_faults import FAULTS
-from ..plan.target.device import Device
+from ..gpu.target.compiler_faults import FAULTS
+from ..gpu.target.device import Device
+from ..gpu.tuning import table
 from ..quant.scheme import PRESETS
 from ..tuning.cases import Case, expected, is_right, make_call
 from ..version import __version__
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
     print(", ".join(f"{name} {_version(name)}" for name in ("torch", "triton", "llvmlite", "numpy", "transformers")))
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     print(f"C compiler, which Triton needs on a GPU: {compiler or 'none found'}")
-    print(f"backend: {current_backend()}; tuning tables: {tuning_table.user_folder()}")
+    print(f"backend: {current_backend()}; tuning tables: {table.user_folder()}")
     cpu_failures = _check_cpu(options.no_checks)
     try:
         host = kernel_host()

@@ -1,7 +1,7 @@
 import argparse
 
 from ..explaining import explain
-from ..plan.target.device import GPUS, OTHER_GPUS
+from ..gpu.target.device import GPUS, OTHER_GPUS
 from ..tuning.cases import make_call
 from .common import add_case_options, case_of
 

@@ -1,7 +1,7 @@
 import argparse
 
-from ..backends.gpu import tuning_table
 from ..errors import InvalidInputError
+from ..gpu.tuning import table
 from ..models import fuse_swiglu, quantize_model
 from ..tuning.tuner import gpu_to_time, tune_cases
 from ..tuning.warming import TOKENS, cases_of, checked_tokens
@@ -40,5 +40,5 @@ def run(options: argparse.Namespace) -> int:
             f"{result.case}: {result.seconds * 1e6:.1f} us, {gain:.2f}x the untuned plan, best of {result.candidates}"
         )
         print(f"  {result.strategy}")
-    print(f"stored in {tuning_table.user_folder()}")
+    print(f"stored in {table.user_folder()}")
     return 0

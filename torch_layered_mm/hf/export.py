@@ -16,7 +16,7 @@ from ..checkpoints.export import write
 from ..errors import InvalidInputError
 from ..nn.divided import Divided
 from ..nn.experts import named_stacks
-from ..nn.foreign import adapters_of, was_conv1d
+from ..nn.libraries import adapters_of, was_conv1d
 from ..nn.swiglu import SwiGLU, unfused_mlp
 from ..quant.parts import Parts
 from ..quant.scheme import Scheme

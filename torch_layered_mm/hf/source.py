@@ -14,7 +14,7 @@ from ..checkpoints.layers import QuantizedLayers
 from ..errors import InvalidInputError
 from ..nn import experts
 from ..nn.divided import Divided
-from ..nn.foreign import is_conv1d
+from ..nn.libraries import is_conv1d
 from ..tensor.subclass import QuantizedTensor
 
 

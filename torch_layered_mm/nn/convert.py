@@ -17,7 +17,7 @@ from ..tensor import QuantizedTensor
 from ..tensor.quantization import quantize_weight
 from ..tensor.subclass import parts_of
 from .experts import stacks_of, use_operator
-from .foreign import is_conv1d
+from .libraries import is_conv1d
 from .linear import as_parameter, checked_options, convert_to_linear, is_linear, is_variant
 from .names import Overrides
 from .report import LayerReport, Report

@@ -13,7 +13,7 @@ from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor
 from ..tensor.products import linear
 from ..tensor.quantization import quantize_input, scales_each_row
-from .foreign import is_conv1d, rebind_forward
+from .libraries import is_conv1d, rebind_forward
 
 OPTIONS = ("activation", "activation_scheme", "strategy")
 

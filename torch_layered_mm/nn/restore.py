@@ -10,7 +10,7 @@ from ..tensor import QuantizedTensor
 from .divided import Divided
 from .experts import OPTIONS as EXPERT_OPTIONS
 from .experts import stacks_of
-from .foreign import as_conv1d, rebind_forward, was_conv1d
+from .libraries import as_conv1d, rebind_forward, was_conv1d
 from .linear import OPTIONS, Linear, as_parameter
 from .swiglu import SwiGLU, unfused_mlp
 from .weights import weights_of

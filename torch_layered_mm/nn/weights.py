@@ -11,7 +11,7 @@ from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor
 from ..tensor.quantization import checked_recipe
 from .experts import named_stacks, stacks_of
-from .foreign import adapters_of, is_conv1d, is_offloaded
+from .libraries import adapters_of, is_conv1d, is_offloaded
 from .linear import is_linear, is_variant
 from .names import Overrides, Schemes, is_under, mixture_of
 

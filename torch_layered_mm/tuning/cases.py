@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.cpu import reference
 from ..call.activations import is_exact
 from ..call.call import Call, Epilogue
 from ..call.checks import check
+from ..cpu import reference
 from ..errors import InvalidInputError
-from ..plan.problem.problem import MAX_EXTENT
+from ..problem.problem import MAX_EXTENT
 from ..quant.dtypes import FLOAT8S, FLOATS, dtype_name
 from ..quant.operand import Operand
 from ..quant.packing import pack

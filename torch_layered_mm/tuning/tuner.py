@@ -9,16 +9,17 @@ import torch
 
 from ..backends import cache
 from ..backends.choice import current_backend
-from ..backends.gpu import devices, tuning_table
-from ..backends.gpu.planning import allows_tf32
 from ..call.checks import check
 from ..call.strategy import Strategy
 from ..errors import InvalidInputError, LayeredError, UnavailableError
-from ..plan import planner
-from ..plan.problem.describe import describe
+from ..gpu import planner
+from ..gpu.runtime import devices
+from ..gpu.tuning import candidates, table
+from ..gpu.tuning.choice import allows_tf32
+from ..problem.describe import describe
 from ..progress import with_bar
 from ..quant.scheme import Scheme
-from . import rivals, timer
+from . import timer
 from .cases import Case, expected, is_right, make_call
 from .warming import TOKENS, cases_of, checked_tokens
 
@@ -89,9 +90,7 @@ def tune_cases(
             break
         result, key = search(case, left / (len(cases) - done), device, measure)
         results.append(result)
-        tuning_table.store(
-            devices.launcher_for(device, current_backend()).device, {key: Strategy.parse(result.strategy)}
-        )
+        table.store(devices.launcher_for(device, current_backend()).device, {key: Strategy.parse(result.strategy)})
         cache.forget_plans()
     return results
 
@@ -126,12 +125,12 @@ def search(case: Case, seconds: float, device: torch.device, measure: Callable[.
     best = untuned = planner.plan(problem, Strategy(), launcher.device, tf32)
     timings[best.strategy] = timed(best)
     rounds: tuple[tuple[Any, float], ...] = (
-        (rivals.other_shapes, 0.6),
-        (rivals.other_knobs, 0.9),
-        (rivals.other_knobs, 1),
+        (candidates.other_shapes, 0.6),
+        (candidates.other_knobs, 0.9),
+        (candidates.other_knobs, 1),
     )
-    for candidates, share in rounds:
-        for strategy in candidates(problem, best.selection):
+    for others, share in rounds:
+        for strategy in others(problem, best.selection):
             if time.monotonic() > start + share * seconds:
                 break
             if problem.grouping and strategy.option_against_grouping():
@@ -150,4 +149,4 @@ def search(case: Case, seconds: float, device: torch.device, measure: Callable[.
             f"no plan gives exact results for {case} on {launcher.device.name}; run `layered-mm doctor`"
         )
     result = Tuned(str(case), str(best.strategy), timings[best.strategy], timings[untuned.strategy], len(timings))
-    return result, tuning_table.key(problem, None, tf32)
+    return result, table.key(problem, None, tf32)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from ..backends import current_backend
-from ..backends.cpu.config import DIRECT_ROWS
+from ..cpu.config import DIRECT_ROWS
 from ..errors import InvalidInputError
 from ..nn import Linear, experts
-from ..plan.problem.problem import MAX_EXTENT
-from ..plan.problem.rows import classes_up_to
+from ..problem.problem import MAX_EXTENT
+from ..problem.rows import classes_up_to
 from ..progress import with_bar
 from ..tensor import QuantizedTensor
 from ..tensor.subclass import parts_of

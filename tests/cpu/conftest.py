@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+VNNI = pytest.param("avx512-vnni", marks=() if torch.cpu.get_capabilities().get("avx512_vnni") else pytest.mark.slow)
+
+
+@pytest.fixture(params=["avx2", "avx512", VNNI, pytest.param("neon", marks=pytest.mark.full)])
+def instruction_set(request):
+    yield from _running(request.param)
+
+
+@pytest.fixture
+def kernels():
+    """The best instruction set that this processor has."""
+    yield from _running(None)
+
+
+def _running(name):
+    pytest.importorskip("llvmlite", reason="the CPU kernels need llvmlite")
+    from tests.cpu import processors
+
+    name = name or next(iter(processors.HOST.instruction_sets), "avx2")
+    if reason := processors.why_not(name):
+        pytest.skip(reason)
+    torch.manual_seed(0)
+    with processors.running(name):
+        yield name

@@ -1,0 +1,150 @@
+"""Runs the kernels of any instruction set: on this processor, on a model of VNNI's instructions, or under qemu."""
+
+import contextlib
+import functools
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import llvmlite.binding as llvm
+import torch
+
+from tests.cpu.guarded import guarded_output
+from torch_layered_mm.backends import cache
+from torch_layered_mm.cpu import compiler, prepare
+from torch_layered_mm.cpu.kernels.builder import I8, I16, I32, Builder
+
+HOST = compiler.processor()
+ARM = compiler.Processor("qemu", "aarch64-unknown-linux-gnu", frozenset(("neon", "dotprod")))
+ARM_TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-gcc")
+
+
+def why_not(name):
+    """None if `running` can run this instruction set."""
+    if name in HOST.instruction_sets or (name == "avx512-vnni" and "avx512" in HOST.instruction_sets):
+        return None
+    if name == "neon":
+        return None if all(map(shutil.which, ARM_TOOLS)) else f"needs {' and '.join(ARM_TOOLS)}"
+    return f"this processor has no {name}"
+
+
+@contextlib.contextmanager
+def running(name):
+    """Outputs start as NaN, and end at an unreadable page."""
+    with contextlib.ExitStack() as stack:
+
+        def patch(*args):
+            stack.enter_context(mock.patch.object(*args))
+
+        target = HOST.limited_to(name)
+        if name == "neon" and name not in HOST.instruction_sets:
+            target, emulator = ARM, Qemu()
+            patch(compiler, "load", emulator.load)
+            patch(prepare, "_data_ptr", emulator.address_of)
+            patch(torch.Tensor, "data_ptr", lambda tensor: emulator.address_of(tensor))
+        elif name not in HOST.instruction_sets:
+            patch(Builder, "call", _call_with_modelled_vnni)
+            engine = compiler._engine(HOST.limited_to("avx512"))
+            patch(compiler, "_engine", lambda _: engine)
+        patch(compiler, "processor", lambda: target)
+        patch(prepare, "new_empty", guarded_output)
+        stack.callback(cache.forget_plans)
+        cache.forget_plans()
+        yield
+
+
+def _call_with_modelled_vnni(b, name, result, *arguments, call=Builder.call):
+    """From Intel's manual: a lane adds its four products of unsigned by signed bytes, or its two of int16."""
+    if ".vpdp" not in name:
+        return call(b, name, result, *arguments)
+    (sums, left, right), element, count = arguments, *((I8, 4) if "busd" in name else (I16, 2))
+    products = left.view(element).to(I32, signed=element == I16) * right.view(element).to(I32)
+    return sum((products.pick(range(first, products.count, count)) for first in range(count)), sums)
+
+
+# The file holds a count of addresses, the kernel's arguments with offsets in their place, and the tensors' memory.
+_MAIN = """
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+long ENTRY(long *, char *);
+int torch_parallel_for(long begin, long end, long grain, void work(long, long, void *), void *context) {
+    long middle = end - begin > grain ? (begin + end) / 2 : begin;
+    if (begin < middle) work(begin, middle, context);
+    work(middle, end, context);
+    return 0;
+}
+int main(int count, char **arguments) {
+    int file = open(arguments[1], O_RDWR);
+    long *memory = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    for (long i = 1; i <= memory[0]; i++) memory[i] += (long)memory;
+    return 100 + ENTRY(memory + 1, (char *)memory + atol(arguments[2]));
+}
+"""
+
+
+@functools.cache
+def _folder():
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def _object(function):
+    path = Path(_folder().name) / f"{function.name}.o"
+    path.write_bytes(ARM.machine(reloc="static", codemodel="small").emit_object(function.parse()))
+    return path
+
+
+@functools.cache
+def _program(*functions):
+    path, flags = Path(_folder().name) / functions[-1].name, ["-static", f"-DENTRY={functions[-1].name}"]
+    command = [ARM_TOOLS[1], *flags, *map(_object, functions), "-o", path, "-x", "c", "-"]
+    subprocess.run(command, input=_MAIN, text=True, check=True)
+    return path
+
+
+class Qemu:
+    """Each call runs as a program of its own, on a copy of its tensors' storages."""
+
+    def __init__(self):
+        self.storages = {}
+
+    def address_of(self, tensor):
+        address = torch._C.TensorBase.data_ptr(tensor)
+        self.storages[address] = tensor.untyped_storage()
+        return address
+
+    def load(self, functions):
+        is_encoder = len(functions) == 1
+        return functools.partial(self.run, _program(*functions), *((3, (1, 2)) if is_encoder else (10, (9,))))
+
+    def run(self, program, addresses, outputs, arguments, ids=None):
+        fields, memory, places = list(struct.unpack(f"{len(arguments) // 8}q", arguments)), bytearray(), {}
+        start = 8 + len(arguments)
+        for index in filter(fields.__getitem__, range(addresses)):
+            storage = self.storages[fields[index]]
+            places[index] = start + len(memory), torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+            fields[index] += places[index][0] - storage.data_ptr()
+            memory += places[index][1].tobytes()
+        ids_at = start + len(memory)
+        if ids is not None:
+            storage = self.storages[ids.value]
+            memory += (
+                torch.empty(0, dtype=torch.uint8).set_(storage)[ids.value - storage.data_ptr() :].numpy().tobytes()
+            )
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(struct.pack(f"{len(fields) + 1}q", addresses, *fields) + memory)
+            command = [ARM_TOOLS[0], "-cpu", "neoverse-n1", program, file.name, str(ids_at)]
+            status = subprocess.run(command).returncode - 100
+            after = Path(file.name).read_bytes()
+        assert status >= 0, f"the kernel crashed with {status + 100}"
+        for offset, array in map(places.get, outputs):
+            array[:] = memoryview(after)[offset : offset + len(array)]
+        self.storages.clear()
+        return status

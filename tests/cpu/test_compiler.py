@@ -1,0 +1,54 @@
+"""The machine code of every instruction set, which any processor can compile."""
+
+import re
+
+import pytest
+import torch
+
+import torch_layered_mm as lmm
+from torch_layered_mm.call.call import Call
+from torch_layered_mm.call.checks import check
+from torch_layered_mm.cpu import planner
+from torch_layered_mm.cpu.config import PANEL
+from torch_layered_mm.tensor.unwrapping import unwrap
+
+llvm = pytest.importorskip("llvmlite.binding")
+compiler = pytest.importorskip("torch_layered_mm.cpu.compiler")
+
+MULTIPLIES = {
+    "avx2": {"ieee": r"vfmadd\d+ps.*ymm", "int16": r"vpmaddwd.*ymm", "int8": r"vpmaddubsw.*ymm"},
+    "avx512": {"ieee": r"vfmadd\d+ps.*zmm", "int16": r"vpmaddwd.*zmm", "int8": r"vpmaddubsw.*zmm"},
+    "avx512-vnni": {"ieee": r"vfmadd\d+ps.*zmm", "int16": r"vpdpwssd.*zmm", "int8": r"vpdpbusd.*zmm"},
+    "neon": {"ieee": r"fmla.*4s", "int16": r"sm(lal|ull).*4s", "int8": r"sdot.*16b"},
+}
+
+
+@pytest.mark.parametrize("name", MULTIPLIES)
+@pytest.mark.parametrize("precision", ["ieee", "int16", "int8"])
+@pytest.mark.parametrize("rows", [1, pytest.param(PANEL, marks=pytest.mark.full, id="panel")])
+def test_the_k_loop_has_the_set_s_own_multiply(monkeypatch, name, precision, rows):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple = f"{'aarch64' if name == 'neon' else 'x86_64'}-unknown-linux-gnu"
+    target = compiler.Processor("any", triple, frozenset()).limited_to(name)
+    monkeypatch.setattr(compiler, "processor", lambda: target)
+    weight = lmm.quantize(torch.randn(64, 256), "int4-g128")
+    call = unwrap(Call.of(torch.ones(1, 256), weight.T, strategy=f"auto:precision={precision}"))
+    _, product, _, _ = compiler.functions_of(planner.plan(call, check(call)).kernel, rows)
+    blocks = re.split(r"\n\.LBB", target.machine().emit_assembly(product.parse()))
+    loop = max(blocks, key=lambda block: len(re.findall(MULTIPLIES[name][precision], block)))
+    assert len(re.findall(MULTIPLIES[name][precision], loop)) >= 16
+    if precision != "int8":  # whose sums of two widths don't all fit
+        assert not re.search(r"Spill", loop)
+
+
+def test_layers_of_other_sizes_share_their_machine_code(kernels):
+    def multiply(m, n, k):
+        lmm.mm(torch.ones(m, k), lmm.quantize(torch.randn(n, k), "int4-g32").T)
+
+    for m in range(1, 6):
+        multiply(m, 64, 64)
+    compiled = compiler._compile.cache_info().misses
+    for m in range(1, 301, 13):
+        multiply(m, 2 + m, 64 + 8 * m)
+    assert compiler._compile.cache_info().misses == compiled

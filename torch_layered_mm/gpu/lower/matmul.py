@@ -1,0 +1,115 @@
+"""Turns a valid selection into launches: each layer's config, the arguments and the grid."""
+
+import torch
+
+from ...call.call import NAMES, TERMS
+from ...integers import cdiv
+from ...problem.problem import OperandLayout
+from ...quant.dtypes import E8M0, FLOAT8S
+from ..select import hypercube
+from ..select.resources import epilogue_pieces, max_registers
+from ..select.selection import Selection
+from . import grouping, split_k
+from .config import BatchConfig, GlobalConfig, MatmulConfig, ScaledConfig, TileConfig
+from .epilogue import epilogue_config, with_tma_store
+from .launch import AnyRows, Binder, Launch, offset_dtype
+from .operands import operand_config
+from .stage import decodes_zero_code
+
+FP8_PROMOTION = 128  # Hopper sums fp8 products in about 14 bits
+
+
+def matmul_launches(selection: Selection) -> tuple[Launch, ...]:
+    """The matmul, and the launch that finishes its sums if it doesn't."""
+    problem = selection.problem
+    spans = [layout.span(problem.shape(name)) for name, layout in problem.layouts().items()]
+    spans += [buffer.elements for buffer in split_k.buffers(selection).values()]
+    binder = Binder(problem.batch, offset_dtype(max(spans)), problem.gathers_rows)
+
+    left, right = (operand_config(selection, operand, binder) for operand in selection.operands)
+    if not any(decodes_zero_code(operand.side) for operand in selection.operands):
+        right = right._replace(stage=right.stage._replace(clear_tail=True))
+    for copy in selection.copies:
+        binder.pointers[copy.side] = binder.pointers[copy.side]._replace(name=copy.buffer)
+    if selection.has_epilogue:
+        epilogue = epilogue_config(problem, binder)._replace(pieces=epilogue_pieces(selection))
+        epilogue = with_tma_store(epilogue, selection, binder) if selection.tma_store else epilogue
+    else:
+        epilogue, binder.pointers["out"] = None, split_k.bind_partials(problem, binder)
+
+    block = GlobalConfig(
+        left,
+        right,
+        _tile(selection),
+        selection.swap,
+        selection.stages,
+        selection.options.prefetches,
+        epilogue,
+        binder.offsets,
+    )
+    config = MatmulConfig(_name(selection), _batch(selection), block)
+    sizes, names = split_k.sizes_of(selection), (*NAMES["lhs"].tensors, *NAMES["rhs"].tensors, *TERMS, "out")
+    entry = "matmul"
+    if problem.grouping:
+        entry, routing = grouping.bind(problem, binder)
+        names = (*routing, *names)
+    matmul = binder.launch(entry, config, names, sizes, hypercube.grid(selection), selection.warps)
+    # Told no limit, ptxas sometimes spills a few bytes to reach a round number of registers.
+    has_limit = selection.device.capabilities.has_register_limit and not selection.algorithm.reader.is_specialized
+    matmul = matmul._replace(stages=selection.stages, max_registers=max_registers(selection) if has_limit else None)
+    if problem.grouping:
+        return grouping.launches(selection, matmul)
+    if config.batch.flat_grid and config.batch.partition == 1:
+        rows = AnyRows(cdiv(problem.n, selection.block[1]) * selection.split_k)
+        is_persistent = selection.cube_count == "sm"
+        matmul = matmul._replace(
+            any_rows=rows._replace(most=hypercube.persistent_programs(selection)) if is_persistent else rows
+        )
+    if selection.has_epilogue:
+        return (matmul,)
+    return matmul, split_k.reduce_launch(problem, sizes, binder.offsets, selection.dependent_launch)
+
+
+def _tile(selection: Selection) -> TileConfig:
+    left, right = selection.operands
+    dtypes = selection.dtypes
+    return TileConfig(
+        selection.algorithm.tile.kind, left.rows, right.rows, selection.depth, dtypes.product, dtypes.total,
+        precision="tf32" if selection.uses_tf32 else "ieee",
+        promote_every=min(selection.span, FP8_PROMOTION) if dtypes.lhs in FLOAT8S else None,
+        promote_steps=dtypes.lhs in FLOAT8S and selection.device.capabilities.has_short_fp8_sums,
+        warp_split=selection.warp_split,
+        scaled=_scaled(left.side) if dtypes.is_scaled else None,
+        opaque_zeros=selection.feeds_wgmma_from_registers and not selection.risks_wgmma_fault,
+        merges_scales=not any(side.scale and side.scale.dtype in E8M0 for side in (left.side, right.side)),
+    )  # fmt: skip
+
+
+def _scaled(side: OperandLayout) -> ScaledConfig:
+    assert side.scale is not None
+    return ScaledConfig(side.label, torch.uint8 if side.scale.dtype in E8M0 else side.scale.dtype)
+
+
+def _batch(selection: Selection) -> BatchConfig:
+    return BatchConfig(
+        block_m=selection.block[0],
+        block_n=selection.block[1],
+        rank=len(selection.problem.batch),
+        split=not selection.has_epilogue,
+        by_columns=selection.order.endswith("col"),
+        swizzle=selection.swizzle,
+        partition=selection.options.partition,
+        looped=hypercube.is_looped(selection),
+        flat_grid=selection.cube_count in ("flattened", "sm"),
+        flatten=selection.flatten,
+        specialize=selection.algorithm.reader.is_specialized,
+        dependent=selection.dependent_launch,
+        bins=grouping.bins(selection.problem),
+    )
+
+
+def _name(selection: Selection) -> str:
+    problem = selection.problem
+    parts = [selection.algorithm.name, problem.lhs.label, problem.rhs.label, "x".join(map(str, selection.block))]
+    operator = "layered_gather_mm" if problem.gathers_rows else "layered_outer" if problem.grouping else "layered_mm"
+    return "_".join([operator, *parts, *filter(None, [problem.activation if selection.has_epilogue else None])])

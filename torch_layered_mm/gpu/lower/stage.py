@@ -1,0 +1,64 @@
+"""The stage layer's config: how one operand's stored data becomes values in the register dtype."""
+
+import torch
+
+from ...problem.problem import OperandLayout
+from ...quant.dtypes import E8M0, HALVES, wide
+from ...quant.formats import FORMATS, Format
+from ..select.dtypes import decodes_in_halves, has_ptx_decoder, stored_as
+from ..target.device import Device
+from . import ptx
+from .config import DecodeConfig, StageConfig
+
+_OWN_DECODERS = ("e4m3", "e5m2", "e2m1")  # in kernels/decode.py, where the others share their kind's
+_BYTE_FORMATS = {format.dtype: format for format in FORMATS.values() if format.bits == 8 and format.dtype}
+
+
+def stage_config(side: OperandLayout, register: torch.dtype, scaling: str | None, device: Device) -> StageConfig:
+    if scaling == "native":
+        return StageConfig(register, scaling=scaling)
+    format = side.format or (_BYTE_FORMATS.get(side.data.dtype) if register.is_floating_point else None)
+    if format is None or stored_as(side, register) or side.virtual:
+        return StageConfig(register, scaling=scaling, scale_decode=_scale_decode(side, wide(register), device))
+
+    if register == torch.int8:  # each code goes to the top of a byte, which multiplies it
+        decode = DecodeConfig("top_bits", format.bits, (), None, register)
+        scale_decode = _scale_decode(side, torch.float32, device)
+        return StageConfig(register, decode, scaling=scaling, scale_decode=scale_decode, unit=2.0 ** (format.bits - 8))
+
+    has_ptx = has_ptx_decoder(side, register, scaling, device) and ptx.decoder(format, register, device) is not None
+    is_narrow = has_ptx and decodes_in_halves(side, register, scaling, device)
+    has_fraction = is_narrow and scaling == "operand" and side.zero is not None and side.zero.dtype == register
+    folds_zero = has_fraction or (is_narrow and side.zero is not None and side.zero.dtype == torch.uint8)
+    return StageConfig(
+        register,
+        _decode(format, register if has_ptx else torch.float32, device, folds_zero, has_fraction),
+        packed_rows=side.packed_axis == -2 and side.num_quants > 1,
+        arithmetic=register if is_narrow else wide(register),
+        add=ptx.add(register) if is_narrow else None,
+        multiply=ptx.multiply(register) if is_narrow else None,
+        multiply_add=ptx.multiply_add(register) if has_fraction else None,
+        scaling=scaling,
+        scale_decode=_scale_decode(side, register if is_narrow and scaling == "operand" else wide(register), device),
+    )
+
+
+def decodes_zero_code(side: OperandLayout) -> bool:
+    """Whether the zero bits that stand in past the end of K decode to 0."""
+    return side.format is None or side.format.zero_bits_are_zero
+
+
+def _decode(
+    format: Format, dtype: torch.dtype, device: Device, biased: bool = False, upright: bool = False
+) -> DecodeConfig:
+    decoder = format.name if format.name in _OWN_DECODERS else format.kind
+    return DecodeConfig(decoder, format.bits, format.table, ptx.decoder(format, dtype, device, biased, upright), dtype)
+
+
+def _scale_decode(side: OperandLayout, dtype: torch.dtype, device: Device) -> DecodeConfig | None:
+    dtype = dtype if dtype in HALVES else torch.float32
+    if side.scale and side.scale.dtype in E8M0:
+        return DecodeConfig("e8m0", 8, (), None, dtype)
+    if side.scale and side.scale.dtype == torch.float8_e4m3fn:
+        return _decode(FORMATS["e4m3"], dtype, device)
+    return None
