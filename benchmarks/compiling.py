@@ -13,7 +13,8 @@ from torch_layered_mm.gpu.lower.launch import Launch
 from torch_layered_mm.gpu.planner import Plan
 from torch_layered_mm.gpu.runtime.machine_code import cuobjdump
 from torch_layered_mm.gpu.target.device import Device
-from torch_layered_mm.gpu.tuning.choice import plan_call
+from torch_layered_mm.gpu.tuning.choice import choose_plan
+from torch_layered_mm.problem.describe import describe
 from torch_layered_mm.tuning.cases import Case, make_call
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]+)\*/\s+(?:@\S+\s+)?([\w.]+)(.*?);", re.MULTILINE)
@@ -21,7 +22,7 @@ _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]+)\*/\s+(?:@\S+\s+)?([\w.]+)(.*?);",
 
 def plan_of(case: Case, device: Device, strategy: str | None = None) -> Plan:
     call = make_call(case, "meta")._replace(strategy=strategy)
-    return plan_call(call, check(call), device)
+    return choose_plan(describe(call, checked := check(call)), checked.strategy, device)
 
 
 def identity(launch: Launch, device: Device) -> tuple[Any, ...]:

@@ -40,7 +40,7 @@ def ratio(ours: Callable[[], object], theirs: Callable[[], object], calls: int) 
 def host_time(case: Case) -> tuple[float, float]:
     """A repeated call and a bare Triton launch, both down to a launcher that does nothing."""
     call = make_call(case, "cpu")
-    x, weight, scale, scheme = call.lhs.data, call.rhs.data, call.rhs.scale, call.rhs.spelling
+    x, weight, scale, scheme = call.lhs.data, call.rhs.data, call.rhs.others.get("scale"), call.rhs.scheme_text
     mm = torch.ops.layered.mm
 
     def ours() -> object:

@@ -23,6 +23,7 @@ from torch_layered_mm.call.call import Call
 from torch_layered_mm.gpu.lower.launch import Launch
 from torch_layered_mm.gpu.runtime import compiling, devices
 from torch_layered_mm.gpu.target.device import Device, named_device
+from torch_layered_mm.gpu.tuning.timer import median_seconds
 from torch_layered_mm.tuning import timer, tuner
 from torch_layered_mm.tuning.cases import Case, expected, is_right, make_call
 
@@ -92,7 +93,7 @@ class Bench:
         if self.rehearsal:
             function(*copies[0])
             return None
-        return timer.median_seconds(function, copies)
+        return median_seconds(function, copies)
 
     def compile(self) -> Result:
         device = named_device("h100") if self.rehearsal else devices.launcher_for(self.device, "auto").device
@@ -194,5 +195,5 @@ class Bench:
     def tune(self, case: Case) -> Result:
         """It stores nothing, so the other items keep measuring the untuned plans."""
         budget = 0.2 if self.rehearsal else 20
-        tuned, _ = tuner.search(case, budget, self.device, lambda *arguments: self.seconds(*arguments) or 1.0)
+        tuned, _ = tuner.tune_case(case, budget, self.device, lambda *arguments: self.seconds(*arguments) or 1.0)
         return tuned._asdict() | ({"seconds": None, "untuned_seconds": None} if self.rehearsal else {})

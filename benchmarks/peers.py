@@ -55,7 +55,9 @@ def _offset_codes(call: Call) -> Tensor:
 def _int4pack(call: Call) -> Run:
     codes = _offset_codes(call)
     packed = torch._convert_weight_to_int4pack((codes[:, 0::2] << 4 | codes[:, 1::2]).contiguous(), 8)
-    scales_and_offsets = torch.stack([call.rhs.scale, torch.zeros_like(call.rhs.scale)], -1).contiguous()
+    scales_and_offsets = torch.stack(
+        [call.rhs.others["scale"], torch.zeros_like(call.rhs.others["scale"])], -1
+    ).contiguous()
     return functools.partial(torch._weight_int4pack_mm, call.lhs.data, packed, 128, scales_and_offsets)
 
 
@@ -67,21 +69,21 @@ def _gemlite(call: Call) -> Run:
         gemlite.DType.BF16 if call.lhs.data.dtype == torch.bfloat16 else gemlite.DType.FP16,
     )
     layer = gemlite.GemLiteLinear(4, 128, in_features=k, out_features=n, input_dtype=dtype, output_dtype=dtype)
-    layer.pack(_offset_codes(call).contiguous(), call.rhs.scale.mT.contiguous(), 8)
+    layer.pack(_offset_codes(call).contiguous(), call.rhs.others["scale"].mT.contiguous(), 8)
     return functools.partial(layer, call.lhs.data)
 
 
 def _int8pack(call: Call) -> Run:
     return functools.partial(
-        torch._weight_int8pack_mm, call.lhs.data, call.rhs.data.mT.view(torch.int8), call.rhs.scale.flatten()
+        torch._weight_int8pack_mm, call.lhs.data, call.rhs.data.mT.view(torch.int8), call.rhs.others["scale"].flatten()
     )
 
 
 def _scaled_mm(call: Call) -> Run:
     lhs, rhs = (codes.view(torch.float8_e4m3fn) for codes in (call.lhs.data, call.rhs.data))
     # Row scales must be contiguous, and block scales contiguous along their first axis.
-    scales: Any = (call.lhs.scale, call.rhs.scale)
-    if call.rhs.spelling == "e4m3-channel":
+    scales: Any = [side.others.get("scale") for side in (call.lhs, call.rhs)]
+    if call.rhs.scheme_text == "e4m3-channel":
         scales = (scale.flatten().clone().view(scale.shape) for scale in scales)
     else:
         scales = (scale.mT.contiguous().mT for scale in scales)
@@ -90,9 +92,9 @@ def _scaled_mm(call: Call) -> Run:
 
 def _int_mm(call: Call) -> Run:
     lhs, rhs = call.lhs.data.view(torch.int8), call.rhs.data.view(torch.int8)
-    if call.lhs.scale is None:
+    if call.lhs.is_dense:
         return functools.partial(torch._int_mm, lhs, rhs)
-    return lambda: (torch._int_mm(lhs, rhs) * call.lhs.scale * call.rhs.scale).bfloat16()
+    return lambda: (torch._int_mm(lhs, rhs) * call.lhs.others["scale"] * call.rhs.others["scale"]).bfloat16()
 
 
 def _grouped_mm(call: Call) -> Run:

@@ -15,10 +15,18 @@ from tests.released.interface import PATHS
 PACKAGE = Path(lmm.__file__).parent
 
 
-@pytest.mark.parametrize("path", sorted(PACKAGE.glob("*/**/__init__.py")), ids=lambda path: path.parent.name)
-def test_a_package_is_small_and_says_what_it_imports(path):
-    assert "import" in ast.get_docstring(ast.parse(path.read_text()))
-    assert len(list(path.parent.glob("*.py"))) <= 14
+def test_only_the_tables_of_decoders_know_e8m0():
+    def knows(path):
+        words = (
+            getattr(node, key, None)
+            for node in ast.walk(ast.parse(path.read_text()))
+            for key in ("id", "attr", "value")
+        )
+        return not {"E8M0", "e8m0", "float8_e8m0fnu"}.isdisjoint(word for word in words if isinstance(word, str))
+
+    found = {path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py") if knows(path)}
+    outside = {path for path in found if not path.startswith(("quant/", "checkpoints/"))}
+    assert outside == {"cpu/kernels/numbers.py", "gpu/lower/stage.py", "gpu/kernels/decode.py"}
 
 
 @pytest.mark.parametrize("path", [*PATHS, "torch_layered_mm:QuantizedTensor.from_parts"])

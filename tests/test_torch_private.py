@@ -34,17 +34,29 @@ with pytest.raises(lmm.UnavailableError, match=r"_set_fwd_grad_enabled, which to
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def private_uses(tree):
+    """Imports from the insides of PyTorch or Triton, and attributes that are private names of theirs."""
+    theirs = {*dir(torch.nn.Module()), *dir(torch.Tensor)}
+    for node in ast.walk(tree):
+        text = ast.unparse(node) if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom) else ""
+        is_private = re.match(r"(from |import )?(torch|aten|c10d|triton)\b(?!\.ops\.layered).*[. ]_[a-zA-Z]", text)
+        is_internal = re.match(r"(from |import )?triton\.(backends|compiler|runtime\.)", text)
+        is_member = isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr) and node.attr in theirs
+        if is_private or is_internal or is_member:
+            yield text
+
+
 def test_no_other_module_uses_a_private_name():
-    package = Path(torch_private.__file__).parent
-    trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py") if path.name != "torch_private.py"}
-    found = []
-    for path, tree in trees.items():
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom):
-                text = ast.unparse(node)
-                if re.match(r"(torch|from torch|import torch)\b(?!\.ops\.layered).*[. ]_[a-zA-Z]", text):
-                    found.append(f"{path.relative_to(package)}: {text}")
-    assert found == []
+    paths = (path for path in Path(torch_private.__file__).parent.rglob("*.py") if not path.stem.endswith("_private"))
+    assert [f"{path.name}: {use}" for path in paths for use in private_uses(ast.parse(path.read_text()))] == []
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["module._modules", "aten._to_copy.default", "from triton.backends.nvidia.driver import CudaDriver", "torch._C.x"],
+)
+def test_what_counts_as_a_private_name(code):
+    assert list(private_uses(ast.parse(code)))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from .backends import backend
 from .call.strategy import Strategy
 from .errors import InvalidConfigError, InvalidInputError, LayeredError, LineSizeError, UnavailableError
 from .explaining import explain
+from .gpu.virtual import VirtualInput, VirtualOutput
 from .models import dequantize_model, export_pretrained, fuse_swiglu, load_pretrained, quantize_model
 from .nn import Linear
 from .op import gather_mm, mm
@@ -13,7 +14,7 @@ from .tensor import QuantizedTensor, quantize
 from .tuning.tuner import tune
 from .tuning.warming import warmup
 from .version import __version__
-from .virtual import VirtualInput, VirtualOutput, launch_kernel_virtual
+from .virtual import launch_kernel_virtual
 
 __all__ = [
     "InvalidConfigError",

@@ -16,6 +16,7 @@ from .nn.names import Overrides, checked_names, is_under
 from .nn.report import Report
 from .nn.restore import restore_model
 from .nn.swiglu import fuse_mlps
+from .nn.weights import select
 from .op.late import after_import
 from .quant.scheme import Scheme
 
@@ -50,15 +51,13 @@ def quantize_model(
         search: as in `quantize`.
         progress: shows a bar; by default only in a terminal or a notebook.
     """
-    left_out, names = (
-        checked_names(modules_to_not_convert),
-        [name for name, _ in _checked(model).named_parameters(remove_duplicate=False)],
-    )
+    left_out = checked_names(modules_to_not_convert)
+    names = [name for name, _ in _checked(model).named_parameters(remove_duplicate=False)]
     for module in (module for module in left_out if not any(is_under(name, [module]) for name in names)):
         warnings.warn(f"modules_to_not_convert: the model has no {module}", stacklevel=2)
-    report = convert_model(
-        model, scheme, filter, overrides, activation_scheme, strategy, search, progress, _make_savable, left_out
-    )
+    weights = select(model, scheme, overrides, filter, left_out, search)
+    report = convert_model(model, weights, activation_scheme, strategy, progress)
+    _in_transformers("mark", model)
     if scheme is not None and len(report.layers) == len(report.kept):
         cause = "the quantized ones stay as they are" if report.kept else "print the report to see why"
         warnings.warn(f"quantize_model has quantized no layer to {scheme}; {cause}", stacklevel=2)
@@ -72,11 +71,7 @@ def dequantize_model(model: nn.Module) -> nn.Module:
         model: any module. Its weights keep the values that they stood for, and fused MLPs come apart.
     """
     restore_model(_checked(model))
-    if f"{__package__}.hf" in sys.modules:
-        from .hf.quantizer import detach_quantizers, models_around
-
-        for changed in (*models_around(model), model):
-            detach_quantizers(changed)
+    _in_transformers("mark_restored", model)
     return model
 
 
@@ -99,7 +94,9 @@ def fuse_swiglu(model: nn.Module) -> list[str]:
     Args:
         model: any module. It changes in place.
     """
-    return fuse_mlps(_checked(model), _make_savable)
+    fused = fuse_mlps(_checked(model))
+    _in_transformers("mark", model)
+    return fused
 
 
 def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> nn.Module:
@@ -119,7 +116,7 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> n
 def from_hf(user: str, module: str) -> Any:
     try:
         return importlib.import_module(f".hf.{module}", __package__)
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:
         raise UnavailableError(f"{user} needs torch-layered-mm[transformers]: {error}") from error
 
 
@@ -129,12 +126,9 @@ def _checked(model: nn.Module) -> nn.Module:
     return model
 
 
-def _make_savable(model: nn.Module) -> None:
+def _in_transformers(function: str, model: nn.Module) -> None:
     if f"{__package__}.hf" in sys.modules:  # which it is once transformers has a model
-        from .hf.quantizer import attach_quantizers, models_around
-
-        for changed in (*models_around(model), model):
-            attach_quantizers(changed)
+        getattr(from_hf(function, "quantizer"), function)(model)
 
 
 def _register_quantizer() -> None:

@@ -1,10 +1,11 @@
 """Every private name of PyTorch that the package uses. Where one is missing, only what needs it fails."""
 
+import copy
 import functools
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -46,6 +47,8 @@ make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass", "QuantizedT
 DisableTorchFunctionSubclass = _find("torch:_C.DisableTorchFunctionSubclass", "QuantizedTensor")
 has_compatible_shallow_copy_type = _find("torch:_has_compatible_shallow_copy_type", "`.data =`")
 can_take_data = _find("torch:ops.aten._has_compatible_shallow_copy_type.default", "`.data =`")
+to_copy = _find("torch:ops.aten._to_copy.default", "moving a QuantizedTensor")
+unsafe_view = _find("torch:ops.aten._unsafe_view.default", "reshaping a QuantizedTensor")
 # What `F.grouped_mm` calls.
 grouped_mm = _find("torch:_grouped_mm", "F.grouped_mm")
 grouped_mm_operator = _find("torch:ops.aten._grouped_mm.default", "F.grouped_mm")
@@ -86,14 +89,20 @@ def has_plain_keys(device_type: str) -> bool:
     return not torch.is_autocast_enabled(device_type) and _included_keys().raw_repr() in _IDLE
 
 
-def guard_any_rows(lhs: torch.Tensor, *others: torch.Tensor) -> Callable[..., bool]:
-    """A test that tensors are like these in type, dtype, sizes, strides, `requires_grad` and dispatch keys.
+def tensor_guard(tensors: Sequence[torch.Tensor], leading: Sequence[int | None]) -> Callable[..., bool]:
+    """A test that tensors are like these in type, dtype, device, sizes, strides, `requires_grad` and dispatch keys.
 
-    Those include the thread's own keys. Of the lhs's sizes and strides, only its last size counts.
+    Those include the thread's own keys. Where `leading` has a number, so many sizes may differ, and any strides.
     """
-    sizes = [[*[None] * (lhs.dim() - 1), lhs.shape[-1]], *(list(x.shape) for x in others)]
-    strides = [[None] * lhs.dim(), *(list(x.stride()) for x in others)]
-    return _TensorGuards(lhs, *others, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    if not _CAN_WATCH:
+        return lambda *_: False
+    sizes = [[None] * (free or 0) + list(x.shape[free or 0 :]) for x, free in zip(tensors, leading, strict=True)]
+    strides = [list(x.stride()) if free is None else [None] * x.dim() for x, free in zip(tensors, leading, strict=True)]
+    if len(set(map(id, tensors))) == len(tensors):
+        return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    # One guard refuses a tensor that is given twice, as a residual may be.
+    first, rest = tensor_guard(tensors[:1], leading[:1]), tensor_guard(tensors[1:], leading[1:])
+    return lambda x, *others: first(x) and rest(*others)
 
 
 def mutates(target: object) -> bool:
@@ -123,6 +132,13 @@ def is_aot_compiling() -> bool:
     return virtualized is not None and virtualized.V.aot_compilation is True
 
 
+def with_children(module: torch.nn.Module, children: Mapping[str, torch.nn.Module | None]) -> torch.nn.Module:
+    """A shallow copy of a module, with some other children."""
+    changed = copy.copy(module)
+    changed._modules = {**module._modules, **children}
+    return changed
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     return any(hooks)
@@ -145,21 +161,15 @@ def is_tracing() -> bool:
 COLLECTIVES = "torch.distributed._functional_collectives"
 
 # Looked up on use, since most are slow to import, and import Triton.
-_BACKEND, _SHARDING = 'backend="layered"', "DTensor"
+_BACKEND, _SHARDING, _DTENSOR = 'backend="layered"', "DTensor", "torch.distributed.tensor"
 LAZY = {
     "Inductor": ("torch:_TorchCompileInductorWrapper", _BACKEND),
     "CustomGraphPass": ("torch._inductor.custom_graph_pass:CustomGraphPass", _BACKEND),
     "inductor_config": ("torch._inductor:config", _BACKEND),
     "FunctionalTensorMode": ("torch._subclasses.functional_tensor:FunctionalTensorMode", "AOTInductor"),
-    "RuntimeSchemaInfo": ("torch.distributed.tensor._op_schema:RuntimeSchemaInfo", _SHARDING),
-    "expand_to_full_mesh_op_strategy": (
-        "torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
-        _SHARDING,
-    ),
-    "register_op_strategy": (
-        "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator.register_op_strategy",
-        _SHARDING,
-    ),
+    "RuntimeSchemaInfo": (f"{_DTENSOR}._op_schema:RuntimeSchemaInfo", _SHARDING),
+    "expand_to_full_mesh_op_strategy": (f"{_DTENSOR}._ops.utils:expand_to_full_mesh_op_strategy", _SHARDING),
+    "register_op_strategy": (f"{_DTENSOR}:DTensor._op_dispatcher.sharding_propagator.register_op_strategy", _SHARDING),
     "all_gather": ("torch:ops._c10d_functional.all_gather_into_tensor.default", _SHARDING),
     "wait_tensor": ("torch:ops._c10d_functional.wait_tensor.default", _SHARDING),
     "wrap_pending": (f"{COLLECTIVES}:torch.ops._c10d_functional._wrap_tensor_autograd.default", _SHARDING),

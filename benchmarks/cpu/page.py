@@ -87,10 +87,16 @@ def _quality(report: Report) -> str:
     return table(["beside the int4 model in true float32", "KL"], report["quality"].items())
 
 
-def _measured_on(report: Report) -> str:
-    setup = report["setup"]
-    kernels, torch = setup["instruction set"], setup["versions"]["torch"]
-    return f"On {setup['processor']}, with the `{kernels}` kernels and torch {torch}:\n\n"
+def _measured_on(setup: Report) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in setup["versions"].items())
+    return (
+        f"On {setup['processor']} with the `{setup['instruction set']}` kernels; {versions}; ggml built with "
+        f"{', '.join(setup['ggml features'])}."
+    )
+
+
+def file_name(setup: Report) -> str:
+    return re.sub(r"\W+", "-", f"cpu {setup['processor']} {setup['instruction set']}".lower()) + ".json"
 
 
 def _experts(report: Report) -> str:
@@ -105,7 +111,7 @@ def _experts(report: Report) -> str:
             ]
 
     header = ["µs", "threads", *(f"{m} token{'s' * (m > 1)}" for m in TOKENS)]
-    return _measured_on(report) + table(header, (row for item in report["experts"].items() for row in rows(*item)))
+    return table(header, (row for item in report["experts"].items() for row in rows(*item)))
 
 
 def _gguf_types(report: Report) -> str:
@@ -114,7 +120,7 @@ def _gguf_types(report: Report) -> str:
         for kind, times in report["gguf-types"].items()
         for how, title in (("int8", "`precision=int8`"), ("bfloat16", "bfloat16"))
     )
-    return _measured_on(report) + table(["time beside ggml's own", *(f"M = {m}" for m in ROWS)], rows)
+    return table(["time beside ggml's own", *(f"M = {m}" for m in ROWS)], rows)
 
 
 def _gguf_model(report: Report) -> str:
@@ -139,17 +145,7 @@ def _gguf_model(report: Report) -> str:
     )
 
 
-def _setup(report: Report) -> str:
-    setup = report["setup"]
-    versions = ", ".join(f"{name} {version}" for name, version in setup["versions"].items())
-    return (
-        f"- Processor: {setup['processor']}, with the `{setup['instruction set']}` kernels.\n- Versions: {versions}.\n"
-        f"- ggml was built for this processor, with {', '.join(setup['ggml features'])}."
-    )
-
-
 SECTIONS: dict[str, Callable[[Report], str]] = {
-    "setup": _setup,
     "products": _products,
     "schemes": _schemes,
     "host": _host,
@@ -185,11 +181,11 @@ def plot(report: Report, path: Path) -> None:
 
 
 def write(report: Report, docs: Path) -> None:
-    """Fills each `<!-- name -->` … `<!-- /name -->` of the pages."""
+    """Fills each `<!-- name -->` … `<!-- /name -->` of the pages that the report has figures for."""
     for page in (docs / "cpu.md", docs / "operator.md"):
         text = page.read_text(encoding="utf-8")
-        for name, section in SECTIONS.items():
-            body = section(report) if name in report else "Not measured."
+        for name in SECTIONS.keys() & report.keys():
+            body = f"{SECTIONS[name](report)}\n\n{_measured_on(report['setup'])}"
             text = re.sub(f"(?s)(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", f"\n\n{body}\n\n", text)
         page.write_text(text, encoding="utf-8")
     if "products" in report:

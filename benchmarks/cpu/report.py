@@ -2,7 +2,8 @@
 
     make cpu-report [ARGS="--only products --shapes 2048x8192 --out /tmp/cpu.json"]
 
-Run it on an idle machine. Each part is saved as it ends, and parts that are left out keep their last figures.
+Run it on an idle machine. Each part is saved as it ends, in this machine's own file. Parts that are left out keep
+their last figures, there and in the docs.
 """
 
 import argparse
@@ -16,9 +17,10 @@ import llvmlite.binding as llvm
 import torch
 
 from benchmarks.cpu import experts, ggml, gguf_model, model, page, products
-from torch_layered_mm.cpu import compiler
+from torch_layered_mm.backends.prepare import on_processor
+from torch_layered_mm.cpu.processor import host
 
-RESULTS = Path(__file__).parents[1] / "results" / "cpu.json"
+RESULTS = Path(__file__).parents[1] / "results"
 PACKAGES = ("torch", "llvmlite", "llama-cpp-python", "transformers")
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
 HEADLINE = [
@@ -29,10 +31,6 @@ SCHEMES = (
     "int2-g64", "int4-g128", "uint4-g32", "int4-g16", "nf4-g64", "mxfp4", "nvfp4", "int8-channel", "uint8-g32",
     "e4m3-channel", "e4m3-b128x128", "e5m2-channel", "mxfp8", "int4-g128-mn", "int4-b128x1-mn", "bfloat16", "float16",
 )  # fmt: skip
-
-
-def processor_name() -> str:
-    return f"{compiler.processor().name} ({llvm.get_host_cpu_name()})"
 
 
 def on_threads(measure: Callable[[], Any], counts: list[int]) -> dict[str, Any]:
@@ -65,18 +63,16 @@ def gguf_types(shape: str, seconds: float) -> dict[str, Any]:
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=[name for name in page.SECTIONS if name != "setup"])
+    parser.add_argument("--only", nargs="+", choices=list(page.SECTIONS))
     parser.add_argument("--shapes", nargs="+", default=["4096x4096", "576x1536", "4096x14336"], metavar="NxK")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seconds", type=float, default=0.5, help="for each contender and M")
-    parser.add_argument("--instruction-set", choices=compiler.processor().instruction_sets, help="the best by default")
+    parser.add_argument("--instruction-set", choices=host().instruction_sets, help="the best by default")
     parser.add_argument("--out", type=Path, help="a JSON file for the results, which leaves the docs alone")
     options = parser.parse_args()
     if not {"avx2", "neon"} & set(ggml.features()):
         parser.exit(1, "this ggml was built without AVX2 or NEON, so beating it would mean nothing\n")
-    if options.instruction_set:
-        limited = compiler.processor().limited_to(options.instruction_set)
-        compiler.processor = lambda: limited
+    processor = host().limited_to(options.instruction_set) if options.instruction_set else host()
 
     def all_shapes() -> dict[str, Any]:
         first, *others = options.shapes
@@ -94,21 +90,22 @@ def main() -> None:
         "gguf-model": lambda: on_threads(gguf_model.measure, options.threads),
     }
     setup = {
-        "processor": processor_name(),
-        "instruction set": compiler.processor().instruction_sets[0],
+        "processor": f"{processor.name} ({llvm.get_host_cpu_name()})",
+        "instruction set": processor.instruction_sets[0],
         "ggml features": ggml.features(),
         "versions": {name: importlib.metadata.version(name) for name in PACKAGES},
     }
-    path = options.out or RESULTS
-    earlier = json.loads(path.read_text()) if path.exists() else {}
-    report = earlier if earlier.get("setup") == setup else {"setup": setup}
+    path, parts_measured = options.out or RESULTS / page.file_name(setup), {"setup": setup}
+    stored = json.loads(path.read_text()) if path.exists() else {}
     torch.set_num_threads(1)
     for name in options.only or parts:
-        report[name] = parts[name]()
-        path.write_text(json.dumps(report, indent=1) + "\n")
-        print(page.SECTIONS[name](report), end="\n\n", flush=True)
+        with on_processor(processor):
+            parts_measured[name] = parts[name]()
+        stored[name] = {"setup": setup, "figures": parts_measured[name]}
+        path.write_text(json.dumps(stored, indent=1) + "\n")
+        print(page.SECTIONS[name](parts_measured), end="\n\n", flush=True)
     if not options.out:
-        page.write(report, Path(__file__).parents[2] / "docs")
+        page.write(parts_measured, Path(__file__).parents[2] / "docs")
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ import llvmlite.binding as llvm
 import torch
 
 from tests.cpu.guarded import guarded_output
-from torch_layered_mm.backends import cache
-from torch_layered_mm.cpu import compiler, prepare
+from torch_layered_mm.backends.prepare import on_processor
+from torch_layered_mm.cpu import compiler, program
 from torch_layered_mm.cpu.kernels.builder import I8, I16, I32, Builder
+from torch_layered_mm.cpu.processor import host
 
-HOST = compiler.processor()
-ARM = compiler.Processor("qemu", "aarch64-unknown-linux-gnu", frozenset(("neon", "dotprod")))
+HOST = host()
 ARM_TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-gcc")
 
 
@@ -39,20 +39,17 @@ def running(name):
         def patch(*args):
             stack.enter_context(mock.patch.object(*args))
 
-        target = HOST.limited_to(name)
         if name == "neon" and name not in HOST.instruction_sets:
-            target, emulator = ARM, Qemu()
+            emulator = Qemu()
             patch(compiler, "load", emulator.load)
-            patch(prepare, "_data_ptr", emulator.address_of)
+            patch(program, "_data_ptr", emulator.address_of)
             patch(torch.Tensor, "data_ptr", lambda tensor: emulator.address_of(tensor))
         elif name not in HOST.instruction_sets:
             patch(Builder, "call", _call_with_modelled_vnni)
-            engine = compiler._engine(HOST.limited_to("avx512"))
+            engine = compiler._engine("avx512")
             patch(compiler, "_engine", lambda _: engine)
-        patch(compiler, "processor", lambda: target)
-        patch(prepare, "new_empty", guarded_output)
-        stack.callback(cache.forget_plans)
-        cache.forget_plans()
+        patch(program, "new_empty", guarded_output)
+        stack.enter_context(on_processor(HOST.limited_to(name)))
         yield
 
 
@@ -71,7 +68,7 @@ _MAIN = """
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
-long ENTRY(long *, char *);
+long ENTRY(long *);
 int torch_parallel_for(long begin, long end, long grain, void work(long, long, void *), void *context) {
     long middle = end - begin > grain ? (begin + end) / 2 : begin;
     if (begin < middle) work(begin, middle, context);
@@ -82,7 +79,7 @@ int main(int count, char **arguments) {
     int file = open(arguments[1], O_RDWR);
     long *memory = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     for (long i = 1; i <= memory[0]; i++) memory[i] += (long)memory;
-    return 100 + ENTRY(memory + 1, (char *)memory + atol(arguments[2]));
+    return 100 + ENTRY(memory + 1);
 }
 """
 
@@ -97,7 +94,11 @@ def _folder():
 @functools.cache
 def _object(function):
     path = Path(_folder().name) / f"{function.name}.o"
-    path.write_bytes(ARM.machine(reloc="static", codemodel="small").emit_object(function.parse()))
+    path.write_bytes(
+        compiler.machine("neon", "aarch64-unknown-linux-gnu", reloc="static", codemodel="small").emit_object(
+            function.parse()
+        )
+    )
     return path
 
 
@@ -120,11 +121,11 @@ class Qemu:
         self.storages[address] = tensor.untyped_storage()
         return address
 
-    def load(self, functions):
+    def load(self, functions, instruction_set):
         is_encoder = len(functions) == 1
-        return functools.partial(self.run, _program(*functions), *((3, (1, 2)) if is_encoder else (10, (9,))))
+        return functools.partial(self.run, _program(*functions), *((3, (1, 2)) if is_encoder else (11, (10,))))
 
-    def run(self, program, addresses, outputs, arguments, ids=None):
+    def run(self, program, addresses, outputs, arguments):
         fields, memory, places = list(struct.unpack(f"{len(arguments) // 8}q", arguments)), bytearray(), {}
         start = 8 + len(arguments)
         for index in filter(fields.__getitem__, range(addresses)):
@@ -132,15 +133,9 @@ class Qemu:
             places[index] = start + len(memory), torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
             fields[index] += places[index][0] - storage.data_ptr()
             memory += places[index][1].tobytes()
-        ids_at = start + len(memory)
-        if ids is not None:
-            storage = self.storages[ids.value]
-            memory += (
-                torch.empty(0, dtype=torch.uint8).set_(storage)[ids.value - storage.data_ptr() :].numpy().tobytes()
-            )
         with tempfile.NamedTemporaryFile() as file:
             Path(file.name).write_bytes(struct.pack(f"{len(fields) + 1}q", addresses, *fields) + memory)
-            command = [ARM_TOOLS[0], "-cpu", "neoverse-n1", program, file.name, str(ids_at)]
+            command = [ARM_TOOLS[0], "-cpu", "neoverse-n1", program, file.name]
             status = subprocess.run(command).returncode - 100
             after = Path(file.name).read_bytes()
         assert status >= 0, f"the kernel crashed with {status + 100}"

@@ -10,6 +10,7 @@ from torch_layered_mm.call.call import Call
 from torch_layered_mm.call.checks import check
 from torch_layered_mm.cpu import planner
 from torch_layered_mm.cpu.config import PANEL
+from torch_layered_mm.cpu.processor import Processor
 from torch_layered_mm.tensor.unwrapping import unwrap
 
 llvm = pytest.importorskip("llvmlite.binding")
@@ -26,16 +27,15 @@ MULTIPLIES = {
 @pytest.mark.parametrize("name", MULTIPLIES)
 @pytest.mark.parametrize("precision", ["ieee", "int16", "int8"])
 @pytest.mark.parametrize("rows", [1, pytest.param(PANEL, marks=pytest.mark.full, id="panel")])
-def test_the_k_loop_has_the_set_s_own_multiply(monkeypatch, name, precision, rows):
+def test_the_k_loop_has_the_set_s_own_multiply(name, precision, rows):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = f"{'aarch64' if name == 'neon' else 'x86_64'}-unknown-linux-gnu"
-    target = compiler.Processor("any", triple, frozenset()).limited_to(name)
-    monkeypatch.setattr(compiler, "processor", lambda: target)
+    target = Processor("any").limited_to(name)
     weight = lmm.quantize(torch.randn(64, 256), "int4-g128")
-    call = unwrap(Call.of(torch.ones(1, 256), weight.T, strategy=f"auto:precision={precision}"))
-    _, product, _, _ = compiler.functions_of(planner.plan(call, check(call)).kernel, rows)
-    blocks = re.split(r"\n\.LBB", target.machine().emit_assembly(product.parse()))
+    call = unwrap(Call.of(torch.ones(1, 256), weight.T, strategy=f"auto:precision={precision}"))[0]
+    _, product, _, _ = compiler.functions_of(planner.plan(call, check(call), target).kernel, rows)
+    blocks = re.split(r"\n\.LBB", compiler.machine(name, triple).emit_assembly(product.parse()))
     loop = max(blocks, key=lambda block: len(re.findall(MULTIPLIES[name][precision], block)))
     assert len(re.findall(MULTIPLIES[name][precision], loop)) >= 16
     if precision != "int8":  # whose sums of two widths don't all fit

@@ -5,13 +5,13 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.cpu.guarded import guarded
-from torch_layered_mm.backends import quantize_rows
+from torch_layered_mm.backends import find
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def both(x, scheme, **options):
-    assert quantize_rows(x, lmm.Scheme.parse(scheme), options["scale_dtype"], False) is not None
+    assert find("quantize", (x,), (scheme, options["scale_dtype"], False))((x,)) is not None
     ours = lmm.quantize(guarded(x), scheme, check=False, **options)
     with lmm.backend("reference"):
         return ours, lmm.quantize(x, scheme, check=False, **options)

@@ -8,8 +8,10 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.quant.memory import peak_bytes
+from torch_layered_mm.backends.prepare import on_processor
 from torch_layered_mm.cli import main
 from torch_layered_mm.cpu import reference
+from torch_layered_mm.cpu.processor import host
 from torch_layered_mm.gpu.runtime import devices
 
 BF16 = torch.bfloat16
@@ -85,16 +87,14 @@ def test_the_reference_backend(monkeypatch):
             devices.launcher_for(torch.device("cuda"), "reference")
 
 
-def with_features(monkeypatch, change):
-    from torch_layered_mm.cpu import compiler
-
-    real, engine = compiler.processor(), compiler._engine
-    monkeypatch.setattr(compiler, "processor", lambda: real._replace(features=change(real.features)))
-    monkeypatch.setattr(compiler, "_engine", lambda _: engine(real))
+@pytest.fixture
+def with_bfloat16_instructions(kernels):
+    with on_processor(host()._replace(features=frozenset(("amx_bf16", "bf16")))):
+        yield
 
 
-def test_large_products_are_left_to_bfloat16_instructions(kernels, monkeypatch):
-    with_features(monkeypatch, lambda features: features | {"amx-bf16"})
+@pytest.mark.usefixtures("with_bfloat16_instructions")
+def test_large_products_are_left_to_bfloat16_instructions(monkeypatch):
     x, weight = torch.randn(64, 256).to(BF16), torch.randn(64, 256).to(BF16)
     assert "vector kernel" in runs_on(monkeypatch, x[:1], weight.T)
     assert "has bfloat16 instructions" in runs_on(monkeypatch, x, weight.T)
@@ -104,8 +104,9 @@ def test_large_products_are_left_to_bfloat16_instructions(kernels, monkeypatch):
 
 
 def test_a_processor_without_vectors(kernels, monkeypatch):
-    with_features(monkeypatch, lambda _: frozenset({"sse2"}))
-    assert "has neither AVX2" in runs_on(monkeypatch, torch.randn(3, 256), packed("int4-g32").T)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "Old", "sse2": True})
+    with on_processor(host.__wrapped__()):
+        assert "Old has neither AVX2" in runs_on(monkeypatch, torch.randn(3, 256), packed("int4-g32").T)
 
 
 def python(code):
@@ -127,7 +128,7 @@ def test_import_compiles_nothing():
 
 
 def test_no_copy_of_the_weight_is_made(kernels, monkeypatch):
-    monkeypatch.setattr("torch_layered_mm.cpu.prepare.new_empty", torch.Tensor.new_empty)
+    monkeypatch.setattr("torch_layered_mm.cpu.program.new_empty", torch.Tensor.new_empty)
     x, weight = torch.randn(32, 2048), packed("int4-g128", 2048, 2048).T
     assert peak_bytes(lambda: lmm.mm(x, weight)) == 32 * 2048 * 4
 

@@ -1,5 +1,7 @@
 """Prepared CPU calls: what they share, what they still check, and threads."""
 
+import ctypes
+import math
 import subprocess
 import sys
 import threading
@@ -10,14 +12,16 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.gpu.kernels.operands import dense, integers, quantized
-from torch_layered_mm.backends import cache, dispatch
+from torch_layered_mm.backends import cache, find
+from torch_layered_mm.cpu import prepare as cpu
+from torch_layered_mm.cpu.program import Program
 
 
 @pytest.fixture
 def preparations(monkeypatch):
     cache.forget_plans()
-    calls, prepare = [], dispatch.cpu.prepare
-    monkeypatch.setattr(dispatch.cpu, "prepare", lambda call, *rest: calls.append(call) or prepare(call, *rest))
+    calls, prepare = [], cpu.prepare
+    monkeypatch.setattr(cpu, "prepare", lambda signature: calls.append(signature) or prepare(signature))
     return calls
 
 
@@ -60,6 +64,28 @@ def test_one_scale_for_a_block_of_rows_is_not_taken_for_one_a_row():
     lmm.mm(torch.ones(1, 64).char(), **weight, lhs_scale=torch.ones(1, 1), **options)
     with pytest.raises(lmm.InvalidInputError, match="lhs_scale has shape"):
         lmm.mm(torch.ones(3, 64).char(), **weight, lhs_scale=torch.ones(3, 1), **options)
+
+
+@pytest.mark.parametrize("work", ["mm", "gather_mm"])
+def test_a_program_runs_from_its_data_alone(kernels, work):
+    weight, ids = quantized(3, 40, 64, scheme="int4-g32"), torch.tensor([[2, 0], [1, 1], [0, 2]])
+    x, options = dense(3, 2, 64, dtype=torch.float32), (None, "int4-g32", None, None, None)
+    if work == "mm":
+        tensors, want = (x.data, weight.data[0].T, None, None, weight.scale[0].T), x.values @ weight.values[0].T
+    else:
+        tensors = x.data, weight.data.mT, ids, None, None, weight.scale.mT
+        want = torch.einsum("tik,tink->tin", x.values, weight.values[ids])
+    program = find(work, tensors, options)
+    assert isinstance(program, Program)
+
+    leading = list(tensors[program.shaper].shape)
+    del leading[program.fixed]
+    count, out = math.prod(leading), torch.empty(*leading, *program.out_shape, dtype=program.out_dtype)
+    addresses = [0 if slot is None else tensors[slot].data_ptr() for slot in program.slots]
+    fields = torch.tensor([*addresses, out.data_ptr(), count * program.rows_each, 0])
+    entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(ctypes.cast(program.entry(count), ctypes.c_void_p).value)
+    assert count in program.counts and entry(fields.numpy().tobytes() + program.constants) == 0
+    assert torch.equal(out.double(), want)
 
 
 def test_a_weight_that_changes_in_place_is_read_anew():

@@ -118,7 +118,7 @@ def test_the_experts_compile_whole_warm_up_and_tune():
     with lmm.backend("interpreter"):
         lmm.warmup(module, up_to=3)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("torch_layered_mm.gpu.runtime.prepare_grouped", None)
+            patch.setattr("torch_layered_mm.gpu.prepare.prepare", None)
             module(*x)
         first, second = cases_of(module, [3])
         assert (str(first), str(second)) == ("4x3x128x32 top-2 float32 int4-g16", "4x3x32x64 top-2 float32 int4-g16")

@@ -127,6 +127,18 @@ def test_a_model_of_which_a_part_was_converted(change, tmp_path):
         assert_close(logits(other), logits(model), 1e-6)
 
 
+def test_a_parent_that_comes_later_saves_and_so_does_one_whose_part_is_dense_again(tmp_path):
+    model, layers = llama(), llama().model.layers
+    lmm.quantize_model(layers, "int4-g16")
+    model.model.layers = layers
+    model.save_pretrained(tmp_path / "packed")
+    assert all(torch.equal(logits(other), logits(model)) for other in reloaded(tmp_path / "packed"))
+    lmm.dequantize_model(layers)
+    model.save_pretrained(tmp_path / "dense")
+    assert "quantization_config" not in (tmp_path / "dense/config.json").read_text()
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "dense")), logits(model))
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("tied", [False, True])
 def test_another_head(tied, tmp_path):

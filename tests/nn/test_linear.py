@@ -75,3 +75,31 @@ def test_quantized_activations_follow_autocast(scheme, requires_grad):
     lmm.quantize_model(layer, "int8-channel", activation_scheme=scheme)
     with torch.autocast("cpu", torch.bfloat16):
         assert layer(x).dtype == (lmm.quantize(x, scheme) @ layer.weight.T).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_options_are_checked_and_converted_where_they_are_set(mode):
+    layer, x = lmm.Linear(64, 15), torch.randint(-127, 128, (3, 64)).float().index_fill(1, torch.tensor(0), 127)
+    lmm.quantize_model(layer, "int8-channel")
+    layer.strategy, layer.activation_scheme = lmm.Strategy(precision="ieee"), lmm.Scheme.parse("int8-channel")
+    assert (layer.strategy, layer.activation_scheme) == ("auto:precision=ieee", "int8-channel")
+    with mode():
+        want = x.double() @ layer.weight.dequantize().double().T + layer.bias
+        torch.testing.assert_close(layer(x).double(), want, atol=1e-3, rtol=0)
+    for name, value in (("strategy", "fast"), ("activation_scheme", "int8"), ("activation", "swiglu")):
+        with pytest.raises(lmm.LayeredError, match=name):
+            setattr(layer, name, value)
+    assert layer.activation is None and layer.strategy == "auto:precision=ieee"
+
+
+def test_dequantizing_changes_only_the_exact_class():
+    class Doubled(lmm.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    normed = torch.nn.utils.parametrizations.weight_norm(lmm.Linear(16, 16))
+    model, x = torch.nn.Sequential(Doubled(64, 16), normed, lmm.Linear(16, 4)), torch.randn(3, 64)
+    lmm.quantize_model(model, "int8-channel")
+    before = model(x)
+    torch.testing.assert_close(lmm.dequantize_model(model)(x), before, atol=1e-3, rtol=0)
+    assert type(model[0]) is Doubled and type(model[2]) is torch.nn.Linear

@@ -47,3 +47,17 @@ def test_the_package_imports_nothing_slow_and_registers_later():
         "assert torch.ops.layered.mm.default in DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs\n"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_transformers_imports_when_a_name_has_moved():
+    program = """
+import pytest, torch, transformers.quantizers
+del transformers.quantizers.register_quantization_config
+import torch_layered_mm as lmm
+with pytest.warns(UserWarning, match="register_quantization_config"):
+    import transformers.modeling_utils
+assert lmm.mm(torch.ones(2), torch.ones(2)).item() == 2
+with pytest.raises(lmm.UnavailableError, match="load_pretrained needs.*register_quantization_config"):
+    lmm.load_pretrained(".")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

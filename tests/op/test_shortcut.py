@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_layered_mm as lmm
-from torch_layered_mm.op.shortcut import shortcut
+from torch_layered_mm.backends import cache, prepare
+from torch_layered_mm.op.shortcut import layer_shortcut, shortcut
 
 MM = torch.ops.layered.mm.default
 
@@ -39,8 +40,10 @@ def test_a_plain_call_takes_it(layer, mode):
     x = torch.randn(3, 64)
     want = (x.double() @ values(layer).T + layer.bias).relu()
     with mode():
-        assert_near(shortcut(x, layer.weight, layer.bias, "relu", None, True), want)
-        assert_near(shortcut(x, layer.weight.T, layer.bias, "relu", None, False), want)
+        assert_near(layer_shortcut(x, layer.weight, layer.bias, "relu"), want)
+        assert_near(
+            shortcut("mm", [x, layer.weight.T, layer.bias, *[None] * 6], (None, None, "relu", None, None)), want
+        )
 
 
 def test_modes_and_the_profiler_see_the_operator(layer):
@@ -96,7 +99,16 @@ def test_errors_are_the_operator_s(layer, x, message):
         layer(x)
 
 
-def test_layers_that_differ_only_in_what_the_guard_sees():
+@pytest.fixture
+def misses(monkeypatch):
+    """The calls that no guard has served."""
+    cache.forget_plans()
+    found, signature_of = [], prepare.signature_of
+    monkeypatch.setattr(prepare, "signature_of", lambda *args: found.append(args) or signature_of(*args))
+    return found
+
+
+def test_layers_that_differ_only_in_what_the_guard_sees(misses):
     x, weight = torch.randn(4, 64), torch.randn(32, 64)
     weights = [lmm.quantize(weight, "int4-g32", scale_dtype=dtype) for dtype in (torch.float16, torch.bfloat16)]
     weights.append(
@@ -105,6 +117,32 @@ def test_layers_that_differ_only_in_what_the_guard_sees():
     biases = [torch.randn(32), torch.randn(32).half(), torch.randn(64)[::2], torch.randn(1), torch.randn(4, 32)]
     for q, bias, lhs in itertools.product(weights, biases, (x, x.T.contiguous().T, x[:1].expand(4, 64))):
         assert_near(lmm.mm(lhs, q.T, bias), lhs.double() @ q.dequantize().double().T + bias)
+    for q in weights:
+        lmm.mm(x, q.T, biases[0])
+    misses.clear()
+    for q, rows in itertools.product(weights * 3, (1, 4, 2)):
+        assert_near(lmm.mm(x[:rows], q.T, biases[0]), x[:rows].double() @ q.dequantize().double().T + biases[0])
+    assert misses == []
+
+
+@pytest.mark.parametrize("scheme", [None, "uint4-g32", "nvfp4"])
+@pytest.mark.parametrize("front", ["typed", "operator"])
+def test_every_epilogue_and_gather_mm_take_it(misses, monkeypatch, scheme, front):
+    stack, bias = torch.randn(3, 64, 64) / 8, torch.randn(64)
+    stack = lmm.quantize(stack, scheme) if scheme else stack
+    dense, weight, experts = (stack.dequantize() if scheme else stack).double(), stack[0].T, stack.mT
+    ours = lmm if front == "typed" else torch.ops.layered
+    alpha = 0.5 if front == "typed" else torch.tensor(0.5)
+    if scheme or front == "typed":
+        monkeypatch.setattr("torch_layered_mm.call.call.Call.run", None)
+    for tokens in (1, 5, 2, 40):
+        x, ids = torch.randn(tokens, 64), torch.randint(3, (tokens, 2))
+        sums = x.double() @ dense[0].T
+        assert_near(ours.mm(x, weight, residual=x), sums + x)
+        assert_near(ours.mm(x, weight, bias, alpha=alpha, activation="relu"), (sums / 2 + bias).relu())
+        assert_near(ours.mm(x, weight, out_dtype=torch.float64), sums)
+        assert_near(ours.gather_mm(x[:, None], experts, ids), torch.einsum("tk,tink->tin", x.double(), dense[ids]))
+    assert len(misses) == 4
 
 
 def test_a_tracer_records_the_operator(layer):

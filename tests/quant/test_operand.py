@@ -9,6 +9,10 @@ from torch_layered_mm.quant.operand import Operand
 from torch_layered_mm.quant.scales import decode_scale
 
 
+def operand(codes, scale, zero, scheme):
+    return Operand(codes, scheme, {"scale": scale} if zero is None else {"scale": scale, "zero": zero})
+
+
 def test_the_reference_knows_every_format():
     assert {name: format.bits for name, format in FORMATS.items()} == ALL_BITS
 
@@ -17,7 +21,7 @@ def test_the_reference_knows_every_format():
 def test_every_byte_of_every_format(value):
     codes, scale = torch.arange(256, dtype=torch.uint8)[None], torch.full((1, 1), 0.5)
     zero = torch.full((1, 1), 1.5) if value[0] == "u" else None
-    actual = Operand(codes, scale, zero, f"{value}-tensor").dequantize(torch.float64)
+    actual = operand(codes, scale, zero, f"{value}-tensor").dequantize(torch.float64)
     torch.testing.assert_close(actual, decode(codes, scale, zero, f"{value}-tensor"), rtol=0, atol=0, equal_nan=True)
 
 
@@ -39,4 +43,4 @@ def test_any_window_of_any_scheme(data):
     ends = [data.draw(st.sets(st.integers(0, size), min_size=2, max_size=2)) for size in shape]
     window = tuple(slice(*sorted(pair)) for pair in ends)
     parts = random_parts(scheme, shape, store, scale_dtype)
-    assert torch.equal(Operand(*parts, scheme).dequantize(torch.float64, window), decode(*parts, scheme)[window])
+    assert torch.equal(operand(*parts, scheme).dequantize(torch.float64, window), decode(*parts, scheme)[window])

@@ -89,8 +89,8 @@ def test_the_backward_pass_keeps_only_the_packed_weight():
 
 def test_unwrap_takes_meta_tensors():
     w = lmm.quantize(torch.empty(64, 32, device="meta"), "nvfp4")
-    call = unwrap(Call.of(torch.empty(3, 32, device="meta"), w.T))
-    assert (call.rhs.data.shape, call.rhs.scale.shape, call.rhs.spelling, call.epilogue.alpha.shape) == (
+    call = unwrap(Call.of(torch.empty(3, 32, device="meta"), w.T))[0]
+    assert (call.rhs.data.shape, call.rhs.others["scale"].shape, call.rhs.scheme_text, call.epilogue.alpha.shape) == (
         (16, 64),
         (2, 64),
         "nvfp4",

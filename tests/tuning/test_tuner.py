@@ -62,11 +62,11 @@ def test_a_wrong_candidate_is_never_timed(monkeypatch):
     verdicts, is_right = iter([True, False]), tuner.is_right
     monkeypatch.setattr(tuner, "is_right", lambda *arguments: next(verdicts, True) and is_right(*arguments))
     with pytest.warns(UserWarning, match=f"{rival(1)} gives wrong results"):
-        result, _ = tuner.search(CASE, 600, CPU, clock(4.0, 1.0))
+        result, _ = tuner.tune_case(CASE, 600, CPU, clock(4.0, 1.0))
     assert result.strategy == rival(2)
 
 
-def test_the_rivals_of_a_large_product_try_each_way_to_load_and_to_unpack():
+def test_the_candidates_of_a_large_product_try_each_way_to_load_and_to_unpack():
     untuned, legal = plan(case := Case(256, 4096, 4096, scheme="int4-g128")), []
     for strategy in candidates.other_shapes(untuned.problem, untuned.selection):
         with contextlib.suppress(lmm.LayeredError):

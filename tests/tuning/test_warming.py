@@ -39,7 +39,7 @@ def test_after_it_no_m_up_to_320_needs_another_kernel(scheme, activation_scheme,
 
 def test_a_model_s_cases_have_the_keys_of_its_calls(model):
     (case,) = cases_of(model, [16])
-    call = unwrap(Call.of(torch.empty(16, 1024, dtype=torch.bfloat16), model[0].weight.T, model[0].bias))
+    call = unwrap(Call.of(torch.empty(16, 1024, dtype=torch.bfloat16), model[0].weight.T, model[0].bias))[0]
     keys = {table.key(problem_of(each), None, False) for each in (call, make_call(case, "meta"))}
     assert keys == {"1x16x1024x1024 bfloat16 int4-g128"}
 

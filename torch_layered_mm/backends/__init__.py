@@ -1,20 +1,6 @@
-"""Where a product is computed: on the CPU, in compiled Triton kernels, or in Triton's interpreter.
-
-It holds the choice of backend and the one cache of prepared calls, and may import `cpu`, `gpu` and `plan.problem`.
-"""
+"""Where a call runs: the choice of backend, the one cache of prepared calls, and the one way to prepare them."""
 
 from .choice import CPU_BACKENDS, backend, current_backend
-from .dispatch import execute, find_prepared
-from .encoding import quantize_rows
-from .grouped import execute_grouped, outer_sums
+from .prepare import execute, find
 
-__all__ = [
-    "CPU_BACKENDS",
-    "backend",
-    "current_backend",
-    "execute",
-    "execute_grouped",
-    "find_prepared",
-    "outer_sums",
-    "quantize_rows",
-]
+__all__ = ["CPU_BACKENDS", "backend", "current_backend", "execute", "find"]

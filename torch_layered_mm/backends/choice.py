@@ -12,6 +12,8 @@ from ..errors import InvalidInputError, UnavailableError
 BACKENDS = ("auto", "reference", "triton", "interpreter")
 CPU_BACKENDS = ("auto", "reference")  # those that run CPU tensors without Triton
 VARIABLE = "LAYERED_MM_BACKEND"
+# `os.environ` raises two exceptions to find that a variable is unset, which takes a tenth of a small layer's call.
+_ENVIRONMENT, _KEY = os.environ._data, os.environ.encodekey(VARIABLE)  # type: ignore[attr-defined]
 
 
 class _Choice(threading.local):
@@ -22,7 +24,7 @@ _choice = _Choice()
 
 
 def current_backend() -> str:
-    return _choice.name or _checked(VARIABLE, os.environ.get(VARIABLE) or "auto")
+    return _choice.name or (_KEY in _ENVIRONMENT and _checked(VARIABLE, os.environ[VARIABLE] or "auto")) or "auto"
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ class Tile(NamedTuple):
     products_per_thread: int | None = None  # that an inferred block keeps in registers
 
 
-class Reader(NamedTuple):
+class ReaderKind(NamedTuple):
     """How one K step is fetched. `kind` chooses the code in kernels/readers.py."""
 
     kind: str
@@ -23,7 +23,7 @@ class Reader(NamedTuple):
 class Algorithm(NamedTuple):
     name: str
     tile: Tile
-    reader: Reader
+    reader: ReaderKind
     stages: range
     purpose: str
     is_baseline: bool = False  # a fixed block in the plain order, with K whole
@@ -40,9 +40,9 @@ DOT = Tile("dot", is_matrix=True)
 VECMAT = Tile("vecmat", is_vector=True, products_per_thread=64)
 PER_THREAD = Tile("unit", products_per_thread=128)
 
-POINTERS = Reader("pointers")
-HOST_TMA = Reader("host_tma", has_descriptors=True)
-DEVICE_TMA = Reader("device_tma", has_descriptors=True, is_specialized=True)
+POINTERS = ReaderKind("pointers")
+HOST_TMA = ReaderKind("host_tma", has_descriptors=True)
+DEVICE_TMA = ReaderKind("device_tma", has_descriptors=True, is_specialized=True)
 
 _ONE, _MANY, _ANY = range(1, 2), range(2, 9), range(1, 9)
 

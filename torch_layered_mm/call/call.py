@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..quant.operand import OPERAND_PARTS, Operand
+from ..quant.operand import Operand
+from ..quant.part_table import PARTS
 from .strategy import Strategy
 
 SIDES = ("lhs", "rhs")
@@ -32,34 +33,41 @@ class Arguments(NamedTuple):
     strategy: str | None = None
 
 
-class Names(NamedTuple):
-    """What an operand's parts and its scheme are called as arguments."""
-
-    data: str
-    scale: str
-    zero: str
-    scheme: str
-
-    @property
-    def tensors(self) -> tuple[str, ...]:
-        return self[: len(OPERAND_PARTS)]
-
-
 class Slot(NamedTuple):
     """Where a `Call` keeps a tensor argument."""
 
     owner: str  # "lhs", "rhs" or "epilogue"
-    part: str
+    part: str  # "data", a name in the operand's `others`, or a term
 
 
-NAMES = {side: Names(side, *(f"{side}_{part}" for part in Names._fields[1:])) for side in SIDES}
+# For each side, the argument that takes each of its parts besides the data; and the one that takes its scheme.
+PART_ARGUMENTS = {
+    side: {part: f"{side}_{part}" for part in PARTS if f"{side}_{part}" in Arguments._fields} for side in SIDES
+}
+SCHEME_ARGUMENTS = {side: f"{side}_scheme" for side in SIDES}
+OPERAND_TENSORS = {side: (side, *PART_ARGUMENTS[side].values()) for side in SIDES}
 SLOTS = {
-    **{getattr(NAMES[side], part): Slot(side, part) for side in SIDES for part in OPERAND_PARTS},
+    **{side: Slot(side, "data") for side in SIDES},
+    **{name: Slot(side, part) for side in SIDES for part, name in PART_ARGUMENTS[side].items()},
     **{term: Slot("epilogue", term) for term in TERMS},
 }
 TENSORS = tuple(name for name in Arguments._fields if name in SLOTS)
 KEYWORDS = tuple(name for name in Arguments._fields if name not in SLOTS)
-GROUPED_TENSORS = (*SIDES, "ids", *(name for name in TENSORS if name not in (*SIDES, "residual")))  # of `gather_mm`
+GROUPED_TENSORS = (*SIDES, "ids", *(name for name in TENSORS if name not in (*SIDES, "residual")))
+PRODUCTS = {"mm": TENSORS, "gather_mm": GROUPED_TENSORS}
+
+
+class Places(NamedTuple):
+    """Where the parts of a quantized operand go among an operator's tensors."""
+
+    parts: tuple[tuple[str, int], ...]  # each with its position, the codes first
+    alpha: int  # takes a global scale
+    rank: int | None  # the one that the operand must have, if any
+
+    @staticmethod
+    def of(side: str, names: tuple[str, ...], rank: int | None) -> "Places":
+        arguments = {"codes": side, **PART_ARGUMENTS[side]}
+        return Places(tuple((part, names.index(name)) for part, name in arguments.items()), names.index("alpha"), rank)
 
 
 class Epilogue(NamedTuple):
@@ -83,15 +91,10 @@ class Call(NamedTuple):
     def of(*tensors: Any, ids: Tensor | None = None, **keywords: Any) -> "Call":
         """From `mm`'s arguments."""
         flat = Arguments(*tensors, **keywords)
-        lhs = Operand(flat.lhs, flat.lhs_scale, flat.lhs_zero, flat.lhs_scheme)
-        rhs = Operand(flat.rhs, flat.rhs_scale, flat.rhs_zero, flat.rhs_scheme)
+        lhs = Operand(flat.lhs, flat.lhs_scheme, _given_parts(flat, "lhs"))
+        rhs = Operand(flat.rhs, flat.rhs_scheme, _given_parts(flat, "rhs"))
         epilogue = Epilogue(flat.alpha, flat.bias, flat.activation, flat.residual, flat.out_dtype)
         return Call(lhs, rhs, epilogue, flat.strategy, ids)
-
-    @staticmethod
-    def grouped(*tensors: Any, **keywords: Any) -> "Call":
-        """From `gather_mm`'s arguments."""
-        return Call.of(**dict(zip(GROUPED_TENSORS, tensors, strict=False)), **keywords)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -104,15 +107,18 @@ class Call(NamedTuple):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        options = self.lhs.spelling, self.rhs.spelling, self.epilogue.activation, self.epilogue.out_dtype, self.strategy
-        return dict(zip(KEYWORDS, options, strict=True))
+        options = self.epilogue.activation, self.epilogue.out_dtype, self.strategy
+        return dict(zip(KEYWORDS, (self.lhs.scheme_text, self.rhs.scheme_text, *options), strict=True))
 
     def run(self) -> Tensor:
         operator = torch.ops.layered.mm if self.ids is None else torch.ops.layered.gather_mm
         return operator.default(*self.tensors, **self.keywords)
 
     def tensor(self, name: str) -> Any:
-        return self.ids if name == "ids" else getattr(getattr(self, SLOTS[name].owner), SLOTS[name].part)
+        if name == "ids":
+            return self.ids
+        owner, part = SLOTS[name]
+        return getattr(self, owner).others.get(part) if part in PARTS else getattr(getattr(self, owner), part)
 
     def given(self) -> dict[str, Tensor]:
         """The tensor arguments that are not None."""
@@ -136,6 +142,15 @@ class Call(NamedTuple):
         operand = self.operand(side)
         lifted = operand.at_rank(max(operand.data.dim(), 2))
         return lifted.map(lambda part: part.mT) if k_dim_of(side, operand.data) == -2 else lifted
+
+
+def call_of(product: str, *tensors: Any, **keywords: Any) -> Call:
+    """From the arguments of `mm` or of `gather_mm`."""
+    return Call.of(**dict(zip(PRODUCTS[product], tensors, strict=False)), **keywords)
+
+
+def _given_parts(flat: Arguments, side: str) -> dict[str, Tensor]:
+    return {part: getattr(flat, name) for part, name in PART_ARGUMENTS[side].items() if getattr(flat, name) is not None}
 
 
 def k_dim_of(side: str, data: Tensor) -> int:

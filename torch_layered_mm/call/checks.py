@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidConfigError, InvalidInputError
-from ..quant.dtypes import FLOAT8S, FLOATS, INTEGERS, SCALES, STORES, dtype_name, wide
+from ..quant.dtypes import FLOAT8S, FLOATS, INDICES, INTEGERS, dtype_name, wide
 from ..quant.operand import Operand
+from ..quant.part_table import OPERAND_PARTS, PARTS, PLANES
 from ..quant.scheme import Scheme
 from .activations import check_activation, is_exact, sums_per_output
 from .algorithms import ALGORITHMS
-from .call import NAMES, SIDES, Call, CheckedCall, Names, k_dim_of
+from .call import SIDES, Call, CheckedCall, k_dim_of
 from .strategy import FLOAT32_PRECISIONS, Strategy
 
 MAX_RANK = 32
@@ -28,8 +29,8 @@ def check(call: Call) -> CheckedCall:
         if objection := ALGORITHMS[strategy.algorithm].objection_to(strategy.stages):
             raise InvalidConfigError(f"strategy: {objection}")
     lhs, rhs, epilogue = call.lhs, call.rhs, call.epilogue
-    *lhs_batch, m, k = logical_shape(lhs, -1, NAMES["lhs"])
-    *rhs_batch, n, rhs_k = logical_shape(rhs, k_dim_of("rhs", rhs.data), NAMES["rhs"])
+    *lhs_batch, m, k = logical_shape(lhs, -1, "lhs")
+    *rhs_batch, n, rhs_k = logical_shape(rhs, k_dim_of("rhs", rhs.data), "rhs")
     if _differ(k, rhs_k):
         raise InvalidInputError(
             f"lhs of shape {_show(lhs.data)} has K = {k} and rhs of shape {_show(rhs.data)} has K = {rhs_k}; "
@@ -69,68 +70,72 @@ def check(call: Call) -> CheckedCall:
     return CheckedCall(batch, m, n, k, product_shape, out_shape, out_dtype, sum_dtype, epilogue_dtype, strategy)
 
 
-def logical_shape(operand: Operand, k_dim: int, names: Names) -> tuple[int, ...]:
-    """Checks one operand's parts, and returns the shape of its values as (*batch, free, K)."""
-    data, scheme = operand.data, None if operand.spelling is None else Scheme.parse(operand.spelling, names.scheme)
+def logical_shape(operand: Operand, k_dim: int, side: str | None) -> tuple[int, ...]:
+    """Checks one operand's parts, and returns the shape of its values as (*batch, free, K).
+
+    Errors name that side's arguments, or with no side those of `from_parts`.
+    """
+    data, name, prefix = operand.data, side or "codes", f"{side}_" if side else ""
+    scheme = None if operand.scheme_text is None else Scheme.parse(operand.scheme_text, f"{prefix}scheme")
     if not 1 <= data.dim() <= MAX_RANK:
-        raise InvalidInputError(f"{names.data} has {data.dim()} dimensions; expected 1 to {MAX_RANK}")
+        raise InvalidInputError(f"{name} has {data.dim()} dimensions; expected 1 to {MAX_RANK}")
     shape = [1, *data.shape] if data.dim() == 1 else list(data.shape)
     if k_dim == -2:
         shape[-2:] = shape[-1], shape[-2]
     if scheme is None:
-        for name, part in zip(names.tensors, operand.tensors, strict=True):
-            if part is not None and name != names.data:
-                raise InvalidInputError(f"{name} is given without {names.scheme}; expected both or neither")
-        _check_dtype(names.data, data, FLOATS + FLOAT8S + INTEGERS, " for a dense operand")
+        if operand.others:
+            part = next(iter(operand.others))
+            raise InvalidInputError(f"{prefix}{part} is given without {prefix}scheme; expected both or neither")
+        _check_dtype(name, data, FLOATS + FLOAT8S + INTEGERS, " for a dense operand")
         return tuple(shape)
 
     own_dtype = () if scheme.format.dtype is None else (scheme.format.dtype,)
-    _check_dtype(names.data, data, STORES + own_dtype, f" for the codes of {scheme}")
+    _check_dtype(name, data, PARTS["codes"].dtypes + own_dtype, f" for the codes of {scheme}")
     num_quants = scheme.num_quants(data.dtype)
     if scheme.mn and data.dim() == 1 and num_quants > 1:
-        raise InvalidInputError(f"{names.scheme} is {scheme}, but a 1-D {names.data} has no free axis; expected no -mn")
+        raise InvalidInputError(f"{prefix}scheme is {scheme}, but a 1-D {name} has no free axis; expected no -mn")
     if len(scheme.block) > len(shape):
         raise InvalidInputError(
-            f"{names.scheme} is {scheme}, with blocks for {len(scheme.block) - 2} batch dimensions; expected at most "
-            f"the {len(shape) - 2} of {names.data}"
+            f"{prefix}scheme is {scheme}, with blocks for {len(scheme.block) - 2} batch dimensions; expected at most "
+            f"the {len(shape) - 2} of {name}"
         )
     shape[scheme.packed_dim] *= num_quants
-    _check_scale_and_zero(operand, scheme, shape, k_dim, names)
+    for part in OPERAND_PARTS[1:]:
+        if (part in operand.others) != (part in scheme.format.parts):
+            given, wanted = ("given", "none") if part in operand.others else ("missing", "one")
+            raise InvalidInputError(f"{prefix}{part} is {given}, but {prefix}scheme is {scheme}; expected {wanted}")
+    for part, tensor in operand.others.items():
+        _check_dtype(prefix + part, tensor, (data.dtype,) if part in PLANES else PARTS[part].dtypes)
+        if expected := _misfit(part, tensor, data, scheme, shape, k_dim):
+            raise InvalidInputError(
+                f"{prefix}{part} has shape {_show(tensor)}; expected {expected} for {scheme} on {name} of shape "
+                f"{_show(data)}"
+            )
     return tuple(shape)
 
 
-def _check_scale_and_zero(operand: Operand, scheme: Scheme, shape: Sequence[int], k_dim: int, names: Names) -> None:
-    data, scale, zero = operand.tensors
-    if scale is None:
-        raise InvalidInputError(f"{names.scheme} is {scheme} but {names.scale} is missing; expected both or neither")
-    if scheme.format.has_zero and zero is None:
-        raise InvalidInputError(f"{names.zero} is missing; {names.scheme} {scheme} expects a zero point")
-    if zero is not None and not scheme.format.has_zero:
-        raise InvalidInputError(f"{names.zero} is given, but {names.scheme} is {scheme}; only uint values expect one")
-
-    *batch, free, groups = scheme.scale_shape(shape)
-    matrix = (groups,) if data.dim() == 1 else (groups, free) if k_dim == -2 else (free, groups)
+def _misfit(part: str, tensor: Tensor, data: Tensor, scheme: Scheme, shape: list[int], k_dim: int) -> str | None:
+    """The shape that a part should have had, if it has another."""
+    sizes = list(shape if part in PLANES else scheme.scale_shape(shape))
+    if part in PLANES:
+        sizes[scheme.packed_dim], rest = divmod(shape[scheme.packed_dim], scheme.format.per_word(data.dtype, part))
+        if _differ(rest, 0):
+            return "whole words of every plane"
+    *batch, free, along_k = sizes
+    matrix = (along_k,) if data.dim() == 1 else (along_k, free) if k_dim == -2 else (free, along_k)
     expected = (*batch, *matrix)
-    _check_dtype(names.scale, scale, SCALES)
-    # A scale of too few dimensions is refused even where it would broadcast: orientation is never guessed.
-    given = (1,) * len(matrix) if scale.dim() == 0 else tuple(scale.shape)
-    matrix_fits = len(given) >= len(matrix) and not any(map(_differ, given[-len(matrix) :], matrix))
-    if not matrix_fits or not _broadcasts(given, expected):
-        raise InvalidInputError(
-            f"{names.scale} has shape {_show(scale)}; expected {expected} for {scheme} on {names.data} of shape "
-            f"{_show(data)}"
-        )
-    if zero is not None:
-        _check_dtype(names.zero, zero, FLOATS + INTEGERS)
-        if 0 < zero.dim() < len(matrix) or not _broadcasts(zero.shape, expected):
-            raise InvalidInputError(
-                f"{names.zero} has shape {_show(zero)}; expected {expected}, where any dimension may be 1, or 0-D"
-            )
+    # Too few dimensions are refused even where they would broadcast: orientation is never guessed.
+    given = (1,) * len(matrix) if tensor.dim() == 0 else tuple(tensor.shape)
+    exact = 0 if PARTS[part].broadcasts else len(matrix) if PARTS[part].is_factor else len(expected)
+    if len(given) >= max(len(matrix), exact) and _broadcasts(given, expected):
+        if not any(map(_differ, given[len(given) - exact :], expected[len(expected) - exact :])):
+            return None
+    return f"{expected}, where any dimension may be 1, or 0-D," if PARTS[part].broadcasts else str(expected)
 
 
 def _check_grouped(call: Call, ids: Tensor, strategy: Strategy) -> None:
     lhs, rhs = call.lhs.data, call.rhs.data
-    _check_dtype("ids", ids, (torch.int32, torch.int64))
+    _check_dtype("ids", ids, INDICES)
     if rhs.dim() != 3:
         raise InvalidInputError(f"rhs has shape {_show(rhs)}; expected (experts, K, N)")
     if _known(rhs.shape[0] == 0) or _known(rhs.shape[0] > MAX_EXPERTS):

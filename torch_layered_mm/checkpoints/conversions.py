@@ -10,13 +10,10 @@ from torch import Tensor
 
 from ..errors import InvalidInputError
 from ..integers import block_count
-from ..quant.dtypes import E8M0, FLOAT8S, FLOATS
-from ..quant.packing import as_bytes, pack, unpack
+from ..quant.dtypes import E8M0, FLOAT8S, FLOATS, INDICES
+from ..quant.packing import as_bytes, unpack
 from ..quant.scheme import Scheme
-from ..tensor.subclass import QuantizedTensor, parts_of, wrap
-
-WORDS = (torch.int32,)
-INDICES = (torch.int32, torch.int64)
+from ..tensor.subclass import QuantizedTensor, from_tensors, parts_of, wrap
 
 
 def from_scaled(
@@ -35,7 +32,8 @@ def from_scaled(
     codes, order = weight.view(torch.uint8), order_of("weight_g_idx", weight_g_idx, shape[1], block[1])
     if floating:
         value = "e4m3" if weight.dtype == torch.float8_e4m3fn else "e5m2"
-        return build(codes if order is None else codes[:, order], scale, Scheme(value, block), dtype, order=order)
+        codes = codes if order is None else codes[:, order]
+        return build(Scheme(value, block), dtype, codes=codes, scale=scale, order=order)
     if weight_zero_point is None:
         return from_fields(codes, 8, scale, None, block, order, dtype)
     zero = block_part("weight_zero_point", weight_zero_point, (torch.int8,), shape, block).view(torch.uint8)
@@ -50,12 +48,11 @@ def from_nvfp4(
     expect("weight_scale", scale, (torch.float8_e4m3fn,), (n, block_count(2 * pairs, 16)))
     name = "weight_global_scale" if divides else "weight_scale_2"
     factor = block_part(name, global_scale, FLOATS, (1, 1), (0, 0)).float()
-    return build(codes, scale, "nvfp4", dtype, global_scale=factor.reciprocal() if divides else factor)
+    return build("nvfp4", dtype, codes=codes, scale=scale, global_scale=factor.reciprocal() if divides else factor)
 
 
-def build(codes: Tensor, scale: Tensor, scheme: Scheme | str, dtype: torch.dtype, **parts: Any) -> QuantizedTensor:
-    weight = QuantizedTensor.from_parts(codes, scale, scheme, dtype=dtype, **parts)
-    return wrap(parts_of(weight).in_fast_layout(), dtype)
+def build(scheme: Scheme | str, dtype: torch.dtype, dim: int = -1, **tensors: Tensor | None) -> QuantizedTensor:
+    return wrap(parts_of(from_tensors(tensors, scheme, dim, dtype)).in_fast_layout(), dtype)
 
 
 def from_fields(
@@ -70,8 +67,8 @@ def from_fields(
     """Packs integers, one a byte, into the narrowest format that holds them and fills whole bytes."""
     width = next(width for width in (2, 4, 8) if width >= bits and codes.shape[1] * width % 8 == 0)
     scheme = Scheme(f"int{width}" if zero is None else f"uint{width}", block)
-    packed = pack(codes if order is None else codes.index_select(1, order), width)
-    return build(packed, scale, scheme, dtype, zero=zero, order=order)
+    planes = scheme.format.pack(codes if order is None else codes.index_select(1, order))
+    return build(scheme, dtype, -1, **planes, scale=scale, zero=zero, order=order)
 
 
 def bit_fields(words: Tensor, bits: int, count: int) -> Tensor:

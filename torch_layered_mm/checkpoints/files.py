@@ -1,9 +1,10 @@
 """Reads a checkpoint's JSON and its safetensors."""
 
+import abc
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,56 +27,53 @@ def read_json(path: Path) -> dict[str, Any]:
 
 class Entry(NamedTuple):
     path: Path
-    dtype: str  # as safetensors spells it
+    dtype: str  # as its kind of file spells it
     shape: tuple[int, ...]
 
 
-class TensorSource(Protocol):
-    """Named tensors, in files of any kind."""
-
-    entries: dict[str, Entry]
-    metadata: dict[str, str]
-
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]: ...
-
-    def where(self, names: Iterable[str] = ()) -> str: ...
-
-
-class TensorFiles:
-    """The tensors of some safetensors files. Opening reads the headers only."""
+class Files(abc.ABC):
+    """Named tensors, in files of any kind. Opening reads each header once, and nothing else."""
 
     def __init__(self, paths: Iterable[str | Path]) -> None:
-        from safetensors import SafetensorError, safe_open
-
         self.paths = [Path(path) for path in paths]
         self.entries: dict[str, Entry] = {}
-        self.metadata: dict[str, str] = {}
+        self.metadata: dict[str, Any] = {}  # where the files differ, the first one's
         for path in self.paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                    entries = {name: Entry(path, x.get_dtype(), tuple(x.get_shape())) for name, x in slices.items()}
-                    self.metadata.update(file.metadata() or {})
-            except (SafetensorError, OSError) as error:
-                raise InvalidInputError(f"{path} is truncated or damaged: {error}") from None
-            for name in entries.keys() & self.entries.keys():
+            metadata, entries = self._open(path)
+            if name := min(entries.keys() & self.entries.keys(), default=None):
                 raise InvalidInputError(f"{path}: tensor {name} is in {self.entries[name].path} too; expected it once")
-            self.entries.update(entries)
+            self.metadata = metadata | self.metadata
+            self.entries |= entries
 
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The tensors may be mapped from their files."""
-        from safetensors import safe_open
+    @abc.abstractmethod
+    def _open(self, path: Path) -> tuple[dict[str, Any], dict[str, Entry]]: ...
 
-        by_path: dict[Path, list[str]] = {}
-        for name in names:
-            by_path.setdefault(self.entries[name].path, []).append(name)
-        tensors = {}
-        for path, listed in by_path.items():
-            with safe_open(path, "pt") as file:
-                tensors.update({name: file.get_tensor(name) for name in listed})
-        return tensors
+    @abc.abstractmethod
+    def read(self, name: str) -> Tensor:
+        """A copy and never a mapping, so that a model doesn't depend on what becomes of its files."""
 
     def where(self, names: Iterable[str] = ()) -> str:
         """The files to blame for some tensors."""
         paths = sorted({self.entries[name].path for name in names if name in self.entries}) or self.paths
         return ", ".join(map(str, paths)) if len(paths) <= 2 else str(paths[0].parent)
+
+
+class SafetensorsFiles(Files):
+    def __init__(self, paths: Iterable[str | Path]) -> None:
+        self._handles: dict[Path, Any] = {}
+        super().__init__(paths)
+
+    def _open(self, path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            file = self._handles[path] = safe_open(path, "pt", backend="pread")
+        except (SafetensorError, OSError) as error:
+            raise InvalidInputError(f"{path} is truncated or damaged: {error}") from None
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return file.metadata() or {}, {
+            name: Entry(path, x.get_dtype(), tuple(x.get_shape())) for name, x in slices.items()
+        }
+
+    def read(self, name: str) -> Tensor:
+        return self._handles[self.entries[name].path].get_tensor(name)

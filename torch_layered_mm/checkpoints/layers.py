@@ -1,15 +1,15 @@
 """Finds a checkpoint's quantized layers and converts them, one at a time. It serves every format."""
 
 import itertools
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
-from .files import TensorSource
+from .files import Files
 from .formats import PRODUCERS
 from .producer import LayerFormat, Method
 
@@ -29,7 +29,7 @@ _DENSE = ("F64", "F32", "F16", "BF16")
 class QuantizedLayers:
     """`tensors` has the names of each quantized layer's tensors by their suffixes, under the checkpoint's names."""
 
-    def __init__(self, files: TensorSource, method: Method) -> None:
+    def __init__(self, files: Files, method: Method) -> None:
         self.files, self._method = files, method
         self.tensors = find_layers(files)
 
@@ -37,33 +37,24 @@ class QuantizedLayers:
         taken = {name for names in self.tensors.values() for name in names.values()}
         return [name for name in self.files.entries if name not in taken and not _CACHE_CALIBRATION.search(name)]
 
-    def mapped(self, layers: Iterable[str]) -> dict[str, Tensor]:
-        """The tensors of some layers. A file's header can be long, so those of many are best read at once."""
-        return self.files.read(name for layer in layers for name in self.tensors[layer].values())
+    def nbytes(self, layer: str) -> int:
+        entries = (self.files.entries[name] for name in self.tensors[layer].values())
+        return sum(math.prod(x.shape) * _bits(x.dtype) // 8 for x in entries)
 
-    def blame(self, layer: str, cause: str) -> InvalidInputError:
-        return InvalidInputError(f"{self.files.where(self.tensors.get(layer, {}).values())}: layer {layer}: {cause}")
+    def where(self, layer: str) -> str:
+        return f"{self.files.where(self.tensors.get(layer, {}).values())}: layer {layer}"
 
-    def read(
-        self,
-        layer: str,
-        dtype: torch.dtype,
-        *names: str,
-        kind: str = "Linear",
-        mapped: Mapping[str, Tensor] | None = None,
-    ) -> QuantizedTensor:
+    def read(self, layer: str, names: Sequence[str], dtype: torch.dtype, kind: str = "Linear") -> QuantizedTensor:
         """`names` and `kind` are what the config may call the layer and its class."""
         try:
             if layer in self._method.ignored:
                 raise InvalidInputError("its tensors are quantized, but the config lists it as left dense")
             format = self._method.format_of(*names, kind=kind)
-            return self._convert(layer, format, mapped or self.mapped([layer]), dtype)
+            return self._convert(layer, format, dtype)
         except InvalidInputError as error:
-            raise self.blame(layer, str(error)) from None
+            raise InvalidInputError(f"{self.where(layer)}: {error}") from None
 
-    def _convert(
-        self, layer: str, format: LayerFormat, tensors: Mapping[str, Tensor], dtype: torch.dtype
-    ) -> QuantizedTensor:
+    def _convert(self, layer: str, format: LayerFormat, dtype: torch.dtype) -> QuantizedTensor:
         names = dict(self.tensors[layer])
         for wanted, given in itertools.product(set(format.aliases) & set(format.required), format.aliases):
             if wanted not in names and given in names:
@@ -75,12 +66,16 @@ class QuantizedLayers:
         for suffix in names:
             if suffix not in suffixes and not _CALIBRATION.fullmatch(suffix):
                 raise InvalidInputError(f"tensor {names[suffix]} is of an unknown variant; expected only {suffixes}")
-        # The copy lets go of the file, which a later save may replace.
-        parts = [tensors[names[suffix]].clone() if suffix in names else None for suffix in suffixes]
+        parts = [self.files.read(names[suffix]) if suffix in names else None for suffix in suffixes]
         return format.convert(*parts, dtype=dtype)
 
 
-def find_layers(files: TensorSource) -> dict[str, dict[str, str]]:
+def _bits(dtype: str) -> int:
+    """safetensors spells a dtype with its bits, as in BF16 and F8_E4M3, but for BOOL."""
+    return int(next(iter(re.findall(r"\d+", dtype)), 8))
+
+
+def find_layers(files: Files) -> dict[str, dict[str, str]]:
     """The tensors decide which layers are quantized, since configs name the dense ones in many ways."""
     groups: dict[str, dict[str, str]] = {}
     quantized = set()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..quant.dtypes import FLOATS, dtype_name
 from ..tensor.subclass import QuantizedTensor
-from .files import TensorFiles
+from .files import SafetensorsFiles
 from .formats import layered_mm
 from .layers import QuantizedLayers
 from .settings import Settings
@@ -47,13 +47,13 @@ def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     Args:
         path: the file.
     """
-    files = TensorFiles([os.fspath(path)])
+    files = SafetensorsFiles([os.fspath(path)])
     table = layered_mm.read_table(files)
     entries = {name: Settings(entry, f"{path}: weight {name}") for name, entry in table.weights.items()}
     layers = QuantizedLayers(files, table.method)
     stored = {name: entry.choice("stored_as", *layers.tensors) for name, entry in entries.items()}
     taken = {key for layer in stored.values() for key in layers.tensors[layer].values()}
-    state = {name: x.clone() for name, x in files.read(name for name in files.entries if name not in taken).items()}
+    state = {name: files.read(name) for name in files.entries if name not in taken}
     return state | {
-        name: layers.read(stored[name], _DTYPES[entries[name].choice("dtype", *_DTYPES)], name) for name in stored
+        name: layers.read(stored[name], [name], _DTYPES[entries[name].choice("dtype", *_DTYPES)]) for name in stored
     }

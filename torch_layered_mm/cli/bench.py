@@ -13,6 +13,7 @@ from torch import Tensor
 from ..call.strategy import Strategy
 from ..errors import InvalidInputError
 from ..gpu.runtime.devices import current_gpu
+from ..gpu.tuning.timer import median_seconds
 from ..models import quantize_model
 from ..op.front import mm
 from ..quant.dtypes import dtype_name
@@ -89,7 +90,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _shape(case: Case, schemes: Sequence[str], strategy: str | None, device: torch.device) -> Iterator[Row]:
     x, dense = (torch.randn(rows, case.k, device=device).to(case.dtype) for rows in (case.m, case.n))
-    measure = timer.median_seconds if x.is_cuda else timer.median_cpu_seconds
+    measure = median_seconds if x.is_cuda else timer.median_cpu_seconds
     where = {"work": f"{case.m}x{case.n}x{case.k}"}
     peer = measure(F.linear, timer.rotated([x, dense]))
     yield {**where, "weight": "PyTorch", "right": True, "bytes": dense.nbytes, "seconds": peer, "speed": 1.0}

@@ -10,7 +10,7 @@ import torch
 
 from ..backends import backend, current_backend
 from ..call.algorithms import ALGORITHMS
-from ..cpu import planner
+from ..cpu.processor import host as host_processor
 from ..errors import UnavailableError
 from ..gpu.target.compiler_faults import FAULTS
 from ..gpu.target.device import Device
@@ -94,10 +94,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _check_cpu(skip: bool) -> int:
     """Prints what runs CPU tensors, and gives the number of checks that failed."""
-    try:
-        processor = planner.host()
-    except planner.NoKernelError as reason:
-        print(f"CPU: PyTorch operations serve, since {reason}")
+    if not (processor := host_processor()).instruction_sets:
+        print(f"CPU: PyTorch operations serve, since {processor.objection}")
         return 0
     print(f"CPU: {processor.name}, with the {processor.instruction_sets[0]} kernels")
     verdicts = {case: _verdict(case, None, "auto", torch.device("cpu")) for case in (() if skip else CPU_CHECKS)}

@@ -7,7 +7,7 @@ from ..tuning.tuner import gpu_to_time, tune_cases
 from ..tuning.warming import TOKENS, cases_of, checked_tokens
 from .common import DTYPES, add_case_options, case_of, load_model
 
-SUMMARY = "Time rival plans on this GPU, and store the winners for later calls."
+SUMMARY = "Time candidate plans on this GPU, and store the winners for later calls."
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,8 @@ PANEL = 0  # in place of a count of rows: any number of them, against a decoded 
 
 # A kernel takes one array of int64, with these fields. Strides are in bytes.
 ADDRESSES = (*TENSORS, "out")
-CALL_FIELDS = (*ADDRESSES, "m", "one_thread")
+INPUTS = (*TENSORS, "ids")
+CALL_FIELDS = (*INPUTS, "out", "m", "one_thread")
 PLAN_FIELDS = ("n", "k", "batches", "batch_rank", "rhs_bytes", *(f"{x}_stride{i}" for x in ADDRESSES for i in (0, 1)))
 # Then, for each batch dimension from the innermost: its size, and each tensor's block and stride along it.
 BATCH_FIELDS = ("size", *(f"{x}_{what}" for x in ADDRESSES for what in ("block", "stride")))
@@ -63,7 +64,7 @@ class RowsConfig(NamedTuple):
     tile: TileConfig
     data: ViewConfig
     scale: ViewConfig | None
-    listed: bool  # a task's rows are those that its part of `order` lists
+    gathered: bool  # a task's rows are those that its part of `order` lists
 
 
 class WeightConfig(NamedTuple):
@@ -85,16 +86,18 @@ class EpilogueConfig(NamedTuple):
     residual: ViewConfig | None
     out: ViewConfig
     reports_overflow: bool
-    listed: bool
+    gathered: bool
 
 
 class KernelConfig(NamedTuple):
     rows: RowsConfig
     weight: WeightConfig
     epilogue: EpilogueConfig
+    ids: torch.dtype | None  # of a grouped product
 
 
 class EncodeConfig(NamedTuple):
+    instruction_set: str
     format: Format
     bottom: float  # the range of the codes
     top: float

@@ -7,38 +7,33 @@ import torch
 
 from ..call.call import Call, CheckedCall
 from ..problem.describe import describe
+from ..problem.explanation import Section
 from ..quant.dtypes import dtype_name
 from . import planner
 from .config import DEPTH, PANEL, row_count
-from .grouped import tallest_strip
-
-Section = tuple[str, str]
+from .processor import Processor
 
 
-def explain(call: Call, checked: CheckedCall, use_kernels: bool, compile: bool) -> list[Section]:
+def explain(call: Call, checked: CheckedCall, processor: Processor, compile: bool = False) -> list[Section]:
     sections = [("problem", str(describe(call, checked))), ("strategy", str(checked.strategy))]
     try:
-        if not use_kernels:
-            raise planner.NoKernelError("the backend is reference")
-        plan = planner.plan(call, checked)
+        plan = planner.plan(call, checked, processor)
         if plan.m not in plan.rows:
             raise planner.NoKernelError(plan.otherwise)
     except planner.NoKernelError as reason:
         return [*sections, ("runs on", "PyTorch operations"), ("reason", str(reason))]
-    sections += _kernel(plan)
+    sections += _kernel(plan, processor)
     if compile:
-        from .compiler import compile_grouped, compile_kernel
+        from .compiler import compile_kernel
 
+        tokens = 0 if call.ids is None else checked.m // (call.ids.shape[-1] if call.ids.dim() > 1 else 1)
         start = time.perf_counter()
-        if call.ids is None:
-            compile_kernel(plan.kernel, row_count(plan.m))
-        else:
-            compile_grouped(plan.kernel, tallest_strip(call.ids, plan.problem.batches), call.ids.dtype)
+        compile_kernel(plan.kernel, row_count(max(plan.m, tokens)))
         sections.append(("compiled", f"in {time.perf_counter() - start:.2f} s"))
     return sections
 
 
-def _kernel(plan: planner.CpuPlan) -> Iterator[Section]:
+def _kernel(plan: planner.CpuPlan, processor: Processor) -> Iterator[Section]:
     from .kernels.tile import INSTRUCTION_SETS
 
     weight, rows = plan.kernel.weight, row_count(plan.m)
@@ -46,7 +41,7 @@ def _kernel(plan: planner.CpuPlan) -> Iterator[Section]:
     multiplicand, side = dtype_name(tile.multiplicand), "lhs" if plan.transposed else "rhs"
     yield "runs on", f"a generated {tile.instruction_set} vector kernel, multiplied as {multiplicand}"
     yield "reason", plan.reason
-    yield "device", f"cpu: {plan.processor.name}"
+    yield "device", f"cpu: {processor.name}"
     yield "batch", f"tiles of {isa.columns} columns, on up to {torch.get_num_threads()} thread(s)"
     decoding = "decoded once into a panel" if rows == PANEL else "decoded in registers"
     yield "global", f"K steps of {DEPTH}, {decoding}"

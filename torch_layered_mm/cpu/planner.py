@@ -1,9 +1,7 @@
 """Chooses between a generated kernel and PyTorch's operations for a CPU call, and configures the kernel."""
 
-import functools
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 
@@ -11,13 +9,12 @@ from ..call.call import Call, CheckedCall
 from ..integers import cdiv
 from ..problem.describe import describe
 from ..problem.problem import MAX_EXTENT, Layout, OperandLayout, Problem
-from ..quant.dtypes import E8M0, FLOAT8S, HALVES, dtype_name
+from ..quant.dtypes import FLOAT8S, HALVES, dtype_name
 from ..quant.formats import Float, Format
 from ..quant.operand import Operand
+from ..quant.scales import SCALE_KINDS
 from .config import DEPTH, EpilogueConfig, KernelConfig, RowsConfig, TileConfig, ViewConfig, WeightConfig
-
-if TYPE_CHECKING:
-    from .compiler import Processor
+from .processor import Processor
 
 MIN_SPAN = 16  # shorter sums don't repay scaling each of them
 MIN_DENSE_COLUMNS = 16  # with fewer, most lanes would idle
@@ -36,11 +33,9 @@ class NoKernelError(Exception):
     """Says why PyTorch's operations serve."""
 
 
-@dataclass(frozen=True)
-class CpuPlan:
+class CpuPlan(NamedTuple):
     """The kernel for a problem. Only its `m` may differ from the call's."""
 
-    processor: "Processor"
     problem: Problem  # as the kernel sees it
     kernel: KernelConfig
     in_float32: KernelConfig  # computes the outputs that integers couldn't hold
@@ -55,46 +50,16 @@ class CpuPlan:
         return cdiv(self.problem.m, self.problem.batches) if self.problem.gathers_rows else self.problem.m
 
 
-@functools.cache
-def _missing_llvmlite() -> str | None:
-    try:
-        from . import compiler  # noqa: F401
-    except (ImportError, OSError) as error:
-        return f"the kernels need llvmlite, which can't be imported: {error}"
-    return None
-
-
-def host() -> "Processor":
-    """This processor, if kernels can run on it."""
-    if reason := _missing_llvmlite():
-        raise NoKernelError(reason)
-    from .compiler import processor
-
-    if not processor().instruction_sets:
-        raise NoKernelError(f"this processor, {processor().name}, has neither AVX2 nor NEON's dot product")
-    return processor()
-
-
-def has_kernels() -> bool:
-    try:
-        return bool(host())
-    except NoKernelError:
-        return False
-
-
-def pytorch_multiplies(dtype: torch.dtype) -> bool:
-    """Whether PyTorch has instructions for this 16-bit dtype here."""
-    return dtype in HALVES and has_kernels() and host().multiplies(dtype)
-
-
-def plan(call: Call, checked: CheckedCall) -> CpuPlan:
+def plan(call: Call, checked: CheckedCall, processor: Processor) -> CpuPlan:
     """Raises `NoKernelError` where there is none."""
+    if not processor.instruction_sets:
+        raise NoKernelError(processor.objection)
     sizes = (math.prod(checked.batch), checked.m, checked.n, checked.k)
     if checked.sum_dtype != torch.float32:
         raise NoKernelError(f"the kernels sum in float32, and this product sums in {dtype_name(checked.sum_dtype)}")
     if 0 in sizes or max(sizes) > MAX_EXTENT:
         raise NoKernelError("there is nothing to multiply" if 0 in sizes else f"a size exceeds {MAX_EXTENT}")
-    processor, problem = host(), describe(call, checked)
+    problem = describe(call, checked)
     transposed = problem.lhs.format is not None and problem.rhs.format is None
     if problem.gathers_rows and problem.lhs.format and (transposed or not _reads_codes(problem.lhs)):
         raise NoKernelError("the grouped kernel takes a quantized lhs only as 8-bit codes beside quantized experts")
@@ -109,7 +74,7 @@ def plan(call: Call, checked: CheckedCall) -> CpuPlan:
     kernel, exact = _configure(problem, tile), _configure(problem, TileConfig(isa, format, torch.float32, DEPTH))
     rows, otherwise = _rows_of(problem, processor, decodes_lhs)
     rows = _ANY_ROWS if checked.strategy.batch_invariant else rows
-    return CpuPlan(processor, problem, kernel, exact, reason, transposed, decodes_lhs, rows, otherwise)
+    return CpuPlan(problem, kernel, exact, reason, transposed, decodes_lhs, rows, otherwise)
 
 
 def _transposed(problem: Problem) -> Problem:
@@ -155,7 +120,7 @@ def _choose_tile(problem: Problem, format: Format, isa: str, precision: str | No
     return TileConfig(isa, format, multiplicand, DEPTH if multiplicand == torch.float32 else span), reason
 
 
-def _rows_of(problem: Problem, processor: "Processor", decodes_lhs: bool) -> tuple[range, str]:
+def _rows_of(problem: Problem, processor: Processor, decodes_lhs: bool) -> tuple[range, str]:
     dtype = problem.rhs.data.dtype
     if decodes_lhs:
         most = MAX_DECODED_VALUES // (problem.k * problem.batches)
@@ -188,13 +153,14 @@ def _configure(problem: Problem, tile: TileConfig) -> KernelConfig:
         WeightConfig(tile, along_k, field_bits, ragged, views.get("rhs_scale"), views.get("rhs_zero")),
         EpilogueConfig(
             tile.instruction_set, views.get("alpha"), views.get("bias"), problem.activation, views.get("residual"),
-            out, reports_overflow=tile.is_integer, listed=problem.gathers_rows,
+            out, reports_overflow=tile.is_integer, gathered=problem.gathers_rows,
         ),
+        problem.grouping.ids if problem.grouping else None,
     )  # fmt: skip
 
 
 def _view(name: str, layout: Layout) -> ViewConfig:
-    dtype = torch.float8_e8m0fnu if name.endswith("scale") and layout.dtype in E8M0 else layout.dtype
+    dtype = SCALE_KINDS[layout.dtype].dtype if name.endswith("scale") else layout.dtype
     rows, columns = layout.axes[-2:]
     return ViewConfig(name, dtype, (rows.covers, columns.covers), (rows.stride == 1, columns.stride == 1))
 

@@ -18,22 +18,21 @@ from ..quant.windows import SLAB, Window, broadcast, spans, windows
 _LINE = 4096  # a slab's most values along the axis that is contiguous in memory
 
 
-def prepare(call: Call, checked: CheckedCall, in_own_dtype: bool) -> Callable[[Call, CheckedCall], Tensor]:
-    """`run`, or a shorter way for calls that are a plain `F.linear`: in float32, or `in_own_dtype` in theirs."""
+def is_linear(call: Call, checked: CheckedCall, in_own_dtype: bool) -> bool:
+    """Whether a call is a plain `F.linear`: in float32, or `in_own_dtype` in its own."""
     lhs, (alpha, bias, activation, residual, _) = call.lhs.data, call.epilogue
     is_bare = alpha is None and residual is None and activation is None and call.lhs.is_dense and call.rhs.is_dense
     is_layer = call.rhs.data.dim() == 2 and (bias is None or bias.shape == (checked.n,)) and checked.k > 0
     dtypes = {x.dtype for x in call.given().values()} | {checked.out_dtype}
     has_dtype = dtypes == {lhs.dtype if in_own_dtype else torch.float32}
     rounds_once = bias is None or not in_own_dtype or (lhs.dim() > 1 and lhs.is_contiguous())
-    is_plain = is_bare and is_layer and has_dtype and rounds_once and not checked.strategy.batch_invariant
-    return _linear if is_plain else run
+    return is_bare and is_layer and has_dtype and rounds_once and not checked.strategy.batch_invariant
 
 
-def _linear(call: Call, checked: CheckedCall) -> Tensor:
-    if torch.is_autocast_enabled("cpu") or (checked.out_dtype == torch.float32 and _narrows_float32()):
-        return run(call, checked)
-    return F.linear(call.lhs.data, call.rhs.data.t(), call.epilogue.bias).contiguous()
+def linear(lhs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """None where PyTorch's settings would round the operands."""
+    is_rounded = torch.is_autocast_enabled("cpu") or (lhs.dtype == torch.float32 and _narrows_float32())
+    return None if is_rounded else F.linear(lhs, weight, bias).contiguous()
 
 
 def run(call: Call, checked: CheckedCall, in_own_dtype: bool = False) -> Tensor:
@@ -50,7 +49,7 @@ def run(call: Call, checked: CheckedCall, in_own_dtype: bool = False) -> Tensor:
 
 def _by_experts(call: Call, ids: Tensor, checked: CheckedCall, in_own_dtype: bool) -> Tensor:
     (experts,), out = checked.batch, ids.new_zeros(checked.out_shape, dtype=checked.out_dtype)
-    lhs, rhs = call.lhs.by_rows().map(lambda part: part[None].flatten(0, -2)), call.rows_by_k("rhs")
+    lhs, rhs = call.lhs.with_own_rows().map(lambda part: part[None].flatten(0, -2)), call.rows_by_k("rhs")
     in_order, order = ids.flatten().sort(stable=True)
     hit, counts = in_order.unique_consecutive(return_counts=True)
     for expert, rows in zip(hit.tolist(), order.split(counts.tolist()), strict=True):
@@ -63,7 +62,10 @@ def _by_experts(call: Call, ids: Tensor, checked: CheckedCall, in_own_dtype: boo
             call.epilogue._replace(alpha=alpha, bias=bias),
             call.strategy,
         )
-        out.view(checked.m, -1)[rows] = prepare(own, sizes := check(own), in_own_dtype)(own, sizes)
+        plain = (
+            linear(own.lhs.data, own.rhs.data.t(), bias) if is_linear(own, sizes := check(own), in_own_dtype) else None
+        )
+        out.view(checked.m, -1)[rows] = run(own, sizes) if plain is None else plain
     return out
 
 
@@ -72,7 +74,7 @@ def finish(sums: Tensor, call: Call, checked: CheckedCall) -> Tensor:
     return _epilogue(sums.reshape(checked.product_shape), call, checked).to(checked.out_dtype).contiguous()
 
 
-class _Reader:
+class _Slabs:
     """Gives windows of an operand's values in the dtype of the arithmetic, and keeps the last one."""
 
     def __init__(self, operand: Operand, rank: int, dtype: torch.dtype, always_copy: bool) -> None:
@@ -111,8 +113,8 @@ def _product(call: Call, checked: CheckedCall) -> Tensor:
         return call.lhs.data.new_zeros((*batch, m, n), dtype=checked.sum_dtype)
     invariant = bool(checked.strategy.batch_invariant)
     dtype = _arithmetic_dtype(call, checked.sum_dtype)
-    lhs = _Reader(call.rows_by_k("lhs"), len(batch) + 2, dtype, always_copy=False)
-    rhs = _Reader(call.rows_by_k("rhs"), len(batch) + 2, dtype, always_copy=invariant)
+    lhs = _Slabs(call.rows_by_k("lhs"), len(batch) + 2, dtype, always_copy=False)
+    rhs = _Slabs(call.rows_by_k("rhs"), len(batch) + 2, dtype, always_copy=invariant)
     if not lhs.copies and not rhs.copies:
         return _multiply(lhs.data, rhs.data)
 
@@ -125,7 +127,7 @@ def _product(call: Call, checked: CheckedCall) -> Tensor:
     else:  # the lhs's batches are only more rows
         matrices = SLAB // (k_step * m_step) if lhs.copies else math.prod(batch)
 
-    multiply = _multiply_by_rows if invariant else _multiply
+    multiply = _multiply_each_row if invariant else _multiply
     total = call.lhs.data.new_empty((*batch, m, n), dtype=checked.sum_dtype)
     parts = spans(n, n_step), spans(k, k_step), windows(batch, matrices), spans(m, m_step)
     for columns, ks, batches, rows in itertools.product(*parts):
@@ -157,13 +159,13 @@ def _multiply(lhs: Tensor, rhs: Tensor) -> Tensor:
     return lhs @ rhs.mT
 
 
-def _multiply_by_rows(lhs: Tensor, rhs: Tensor) -> Tensor:
+def _multiply_each_row(lhs: Tensor, rhs: Tensor) -> Tensor:
     """BLAS orders a sum by the shapes and the alignment, so every row gets the same call, on a fresh copy."""
     matrix = rhs.reshape(rhs.shape[-2:])
-    return _by_rows(lambda row: torch.mv(matrix, row), lhs)
+    return _for_each_row(lambda row: torch.mv(matrix, row), lhs)
 
 
-def _by_rows(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+def _for_each_row(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     rows = [function(row.clone(memory_format=torch.contiguous_format)) for row in tensor.reshape(-1, tensor.shape[-1])]
     return torch.stack(rows).view(*tensor.shape[:-1], -1)
 
@@ -178,7 +180,7 @@ def _epilogue(total: Tensor, call: Call, checked: CheckedCall) -> Tensor:
     if call.epilogue.activation is not None:
         activate = ACTIVATIONS[call.epilogue.activation].apply
         if checked.strategy.batch_invariant:  # ATen's vector and scalar code round differently
-            total = _by_rows(activate, total.reshape(-1, checked.n)).view(checked.out_shape)
+            total = _for_each_row(activate, total.reshape(-1, checked.n)).view(checked.out_shape)
         else:
             total = activate(total)
     if call.epilogue.residual is not None:

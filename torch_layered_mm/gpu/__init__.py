@@ -1,1 +1,1 @@
-"""Products in Triton kernels, on a card or in the interpreter. Only `kernels`, `runtime` and the timer import Triton."""
+"""Products in Triton kernels, on a card or in the interpreter. Planning and explaining them needs no Triton."""

@@ -1,88 +1,89 @@
-"""Makes a call's plan a function of its tensors, and says which calls may share it."""
+"""From a signature to a function of a GPU call's tensors."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..call.call import Call
 from ..call.checks import check
 from ..call.strategy import Strategy
 from ..problem.describe import describe, outer_sums
+from ..problem.problem import ALIGNMENT
 from ..problem.rows import class_of
+from ..problem.signature import Card, Signature, count_rows
 from ..quant.scheme import Scheme
+from .explain import explain
 from .lower.quantize import quantize_launch
 from .runtime import devices
-from .tuning.choice import allows_tf32, choose_plan, plan_call
+from .tuning.choice import choose_plan
+from .virtual import virtual_problem
+
+Run = Callable[[Sequence[Any]], Any]
 
 
-def facts_of(tensors: Sequence[Tensor], backend: str, m: int | None = None) -> Hashable:
-    """All that a plan, or its legality, depends on besides the tensors' layouts."""
-    lhs = tensors[0]
-    m = math.prod(lhs.shape[:-1]) if m is None else m
-    facts: list[Any] = [devices.context(lhs.device, backend), m and class_of(m)]
-    for tensor in tensors:
-        facts += tensor.device, tensor.data_ptr() & 15
-    if lhs.dtype is torch.float32 or (tensors[1:] and tensors[1].dtype is torch.float32):
-        facts.append(allows_tf32())
-    return tuple(facts)
+def card_of(work: str, tensors: Sequence[Any], given: Sequence[Tensor], backend: str) -> Card:
+    device, m = given[0].device, count_rows(work, tensors)
+    has_float32 = given[0].dtype is torch.float32 or (work != "quantize" and given[1].dtype is torch.float32)
+    addresses = tuple([x.data_ptr() & ALIGNMENT - 1 for x in given])
+    tf32 = has_float32 and devices.allows_tf32()
+    return Card(device, devices.context(device, backend), tf32, m and class_of(m), addresses)
 
 
-def prepare(call: Call, backend: str, any_rows: bool) -> Callable[[Sequence[Any]], Tensor] | None:
-    """With `any_rows`, for every M of this one's class; None if its plan can't be that general."""
-    checked = check(call)
-    launcher = devices.launcher_for(call.lhs.data.device, backend)
-    if not any_rows:
-        return launcher.bind(plan_call(call, checked, launcher.device), checked.out_shape)
+def prepare(signature: Signature) -> Run | None:
+    """For every M that the signature stands for; None if they can't share a plan."""
+    card, is_grouped = signature.machine, signature.work == "gather_mm"
+    launcher = devices.launcher_for(card.device, signature.backend)
+    checked = check(call := signature.call(signature.stand_ins(2 if is_grouped else signature.rows or card.m)))
     problem = describe(call, checked)
-    if problem.batch or problem.is_empty or checked.strategy.multi_row:
+    layouts = problem.layouts()
+    aligned = {
+        name: layouts[name]._replace(alignment=math.gcd(address, ALIGNMENT))
+        for name, address in zip(call.given(), card.addresses, strict=True)
+        if name != "ids"
+    }
+    problem = problem.with_layouts(aligned, m=card.m if is_grouped else problem.m)
+    is_for_a_class = signature.with_rows and signature.rows is None and not is_grouped and not problem.is_empty
+    if is_for_a_class and checked.strategy.multi_row:
         return None
-    plan = choose_plan(replace(problem, m=class_of(problem.m)), checked.strategy, launcher.device)
-    copies_lhs = any(copy.side == "lhs" for copy in plan.selection.copies)
-    follows_m = all(launch.any_rows or launch.entry == "unpack" for launch in plan.launches)
-    return launcher.bind(plan, checked.out_shape, any_rows=True) if follows_m and not copies_lhs else None
+    plan = choose_plan(problem, checked.strategy, launcher.device, card.allows_tf32)
+    follows_m = all(x.entry == "unpack" or (x.any_rows and x.size_divisors.m == 1) for x in plan.launches)
+    if is_for_a_class and (not follows_m or any(copy.side == "lhs" for copy in plan.selection.copies)):
+        return None
+    return launcher.bind(plan, checked.out_shape, any_rows=bool(signature.with_rows))
 
 
-def prepare_grouped(call: Call, backend: str) -> Callable[[Sequence[Any]], Tensor]:
-    """For every number of ids in this one's class."""
-    checked, launcher = check(call), devices.launcher_for(call.lhs.data.device, backend)
-    problem = replace(describe(call, checked), m=checked.m and class_of(checked.m))
-    return launcher.bind(choose_plan(problem, checked.strategy, launcher.device), checked.out_shape, any_rows=True)
+def prepare_outer_sums(signature: Signature) -> Run:
+    """A function of the two sorted and padded operands, and of each expert's first row."""
+    card, (shape, out_dtype, strategy) = signature.machine, signature.options
+    left, right, _ = signature.stand_ins(card.m)
+    problem = outer_sums(left[:, : shape[1]], right[:, : shape[2]], shape[0], out_dtype)
+    launcher = devices.launcher_for(card.device, signature.backend)
+    return launcher.bind(choose_plan(problem, Strategy.parse(strategy), launcher.device, card.allows_tf32), shape)
 
 
-def prepare_outer_sums(
-    lhs: Tensor, rhs: Tensor, experts: int, out_dtype: torch.dtype, strategy: str | None, backend: str
-) -> Callable[[Sequence[Any]], Tensor]:
-    """A function of the two sorted operands and each expert's first row, for every number of rows in this class."""
-    launcher, problem = devices.launcher_for(lhs.device, backend), outer_sums(lhs, rhs, experts, out_dtype)
-    plan = choose_plan(replace(problem, k=class_of(problem.k)), Strategy.parse(strategy), launcher.device)
-    return launcher.bind(plan, problem.shape("out"))
+def prepare_encoder(signature: Signature, x: Tensor, scheme: Scheme) -> Callable[..., None]:
+    """It fills contiguous codes, and scales of (groups, rows), from rows that lie as those of `x` do."""
+    card, k = signature.machine, x.shape[1]
+    launcher = devices.launcher_for(card.device, signature.backend)
+    launch = quantize_launch(x, math.gcd(*card.addresses, ALIGNMENT), scheme, *signature.options[1:])
+    steps = launcher.steps([launch], ("x", "codes", "scale"), any_rows=bool(signature.with_rows))
+    return lambda *tensors: launcher.run(steps, (None, *tensors), tensors[0].numel() // k)
 
 
-def prepare_encoder(
-    rows: Tensor, scheme: Scheme, scale_dtype: torch.dtype, symmetric_range: bool, backend: str
-) -> Callable[..., bool]:
-    """If `has_any_rows`, for all such matrices of this width."""
-    launcher, any_rows = devices.launcher_for(rows.device, backend), has_any_rows(rows)
-    if any_rows:
-        rows = rows.new_empty(2, rows.shape[1], device="meta")
-    launch = quantize_launch(rows, scheme, scale_dtype, symmetric_range)
-    steps = launcher.steps([launch], ("x", "codes", "scale"), any_rows=any_rows)
+def prepare_virtual(signature: Signature) -> Run:
+    """A function of the arguments of the caller's three functions, which returns the plan's explanation."""
+    card, (parts, types, sizes, activation, strategy) = signature.machine, signature.options
+    launcher, names = devices.launcher_for(card.device, signature.backend), ("lhs", "rhs", "out")
+    problem = virtual_problem(parts, sizes, activation, strategy)
+    plan = choose_plan(problem, strategy, launcher.device, card.allows_tf32)
+    steps = launcher.steps(plan.launches, (*names, *plan.buffers), dict(zip(names, types, strict=True)))
+    explained = explain(plan)
 
-    def encode(*tensors: Tensor) -> bool:
-        launcher.run(steps, (None, *tensors), tensors[0].shape[0])
-        return True
+    def run(arguments: Sequence[Any]) -> Any:
+        buffers = (torch.empty(count, dtype=dtype, device=card.device) for count, dtype, _ in plan.buffers.values())
+        launcher.run(steps, (None, *arguments, *buffers))
+        return explained
 
-    return encode
-
-
-def has_any_rows(rows: Tensor) -> bool:
-    return rows.is_contiguous() and not rows.data_ptr() & 15
-
-
-def encoder_key(rows: Tensor, backend: str) -> Hashable:
-    layout = rows.shape[1] if has_any_rows(rows) else (rows.shape, rows.stride(), rows.data_ptr() & 15)
-    return devices.context(rows.device, backend), rows.dtype, layout
+    return run

@@ -1,8 +1,6 @@
-"""All that knows transformers. Importing this package imports it, and registers the quantizer with it.
+"""All that imports transformers. Importing this package registers the quantizer with it, and wraps some methods."""
 
-It may import `nn` and `checkpoints`.
-"""
-
+from . import wrappers  # noqa: F401
 from .quantizer import LayeredConfig
 from .quantizer import LayeredQuantizer as LayeredQuantizer  # pickled models name it here
 

@@ -11,7 +11,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from ..errors import InvalidInputError
 from ..nn import experts
 from ..quant.joining import concatenated, joinable
-from ..quant.parts import Parts, same_values
+from ..quant.parts import same_values
 from ..tensor.subclass import QuantizedTensor, parts_of, wrap
 
 ALL_EXPERTS_FUNCTIONS.register(experts.IMPLEMENTATION, experts.forward)
@@ -43,11 +43,5 @@ def joined(name: str, pieces: Sequence[Tensor], count: int | None = None) -> Ten
     if count is None:
         return wrap(concatenated(alike, 1), pieces[0].dtype)
     each = len(alike) // count
-    return wrap(
-        concatenated([_lifted(concatenated(alike[at : at + each], 0)) for at in range(0, len(alike), each)], 0),
-        pieces[0].dtype,
-    )
-
-
-def _lifted(matrix: Parts) -> Parts:
-    return matrix.map_axes(lambda _, part: part[None])
+    matrices = (concatenated(alike[at : at + each], 0) for at in range(0, len(alike), each))
+    return wrap(concatenated([x.map_axes(lambda _, part: part[None]) for x in matrices], 0), pieces[0].dtype)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from ..checkpoints.export import write
+from ..checkpoints.formats.compressed_tensors.writing import write
 from ..errors import InvalidInputError
 from ..nn.divided import Divided
 from ..nn.experts import named_stacks
@@ -22,6 +22,8 @@ from ..quant.parts import Parts
 from ..quant.scheme import Scheme
 from ..tensor import quantize
 from ..tensor.subclass import QuantizedTensor, parts_of
+from ..torch_private import with_children
+from .wrappers import save_as_it_is
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -35,10 +37,10 @@ def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     state, groups = _tensors(plain)
     if not groups:
         raise InvalidInputError("model has no quantized layer; expected one after quantize_model")
-    vars(plain).pop("hf_quantizer", None)
     plain.config = copy.deepcopy(plain.config)
     plain.config.quantization_config = _config(groups, _dense_layers(plain, groups))
-    plain.save_pretrained(folder, state_dict=state)
+    vars(plain).pop("hf_quantizer", None)
+    save_as_it_is(plain, folder, state_dict=state)
 
 
 def check_schemes(scheme: Scheme, activation_scheme: str | None) -> None:
@@ -46,7 +48,7 @@ def check_schemes(scheme: Scheme, activation_scheme: str | None) -> None:
     rows, columns = (size if size > 1 else 8 for size in scheme.block[-2:])
     sample = parts_of(quantize(torch.empty(8 * rows, 8 * columns, device="meta"), scheme))
     try:
-        write(sample._replace(global_scale=None, zero=None), activation_scheme)
+        write(sample.with_tensors(global_scale=None, zero=None), activation_scheme)
     except InvalidInputError as error:
         raise InvalidInputError(f"a layer can't be written as compressed-tensors: {error}") from None
 
@@ -55,15 +57,14 @@ def _unfused(module: nn.Module) -> nn.Module:
     """A copy that shares the weights, but for those of fused MLPs."""
     if isinstance(module, SwiGLU):
         return unfused_mlp(module)
-    twin = copy.copy(module)
-    twin._modules = {name: None if child is None else _unfused(child) for name, child in module._modules.items()}
-    return twin
+    inner = module.named_modules(remove_duplicate=False)
+    return with_children(module, {name: _unfused(child) for name, child in inner if name and "." not in name})
 
 
 def _tensors(model: Any) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
     """The state dict, and for each entry of `config_groups`, as JSON, its layers."""
-    for name in (name for name, x in model.named_modules() if isinstance(x, Divided) or was_conv1d(x)):
-        raise InvalidInputError(f"{name} is a Conv1D or has AWQ's activation scales; compressed-tensors has neither")
+    if odd := [name for name, x in model.named_modules() if isinstance(x, Divided) or was_conv1d(x)]:
+        raise InvalidInputError(f"{odd[0]} is a Conv1D or has AWQ's activation scales; compressed-tensors has neither")
     state, groups, stacks, embeddings = {}, dict[str, list[str]](), named_stacks(model), {}
     for module in model.modules():  # they are written dense, with whatever is tied to them
         if isinstance(module, nn.Embedding) and isinstance(module.weight, QuantizedTensor):
@@ -74,9 +75,8 @@ def _tensors(model: Any) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
             continue
         activations = getattr(model.get_submodule(key.rpartition(".")[0]), "activation_scheme", None)
         try:
-            for name, parts in (
-                _experts(model, key, tensor) if key in stacks else [(key.removesuffix(".weight"), parts_of(tensor))]
-            ):
+            plain = [(key.removesuffix(".weight"), parts_of(tensor))]
+            for name, parts in _experts(model, key, tensor) if key in stacks else plain:
                 tensors, group = write(parts.map(Tensor.detach), activations)
                 state |= {f"{name}.{suffix}": part for suffix, part in tensors.items()}
                 groups.setdefault(json.dumps(group), []).append(name)

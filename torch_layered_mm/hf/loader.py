@@ -6,28 +6,29 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
-from ..checkpoints.files import TensorFiles
+from ..checkpoints.files import Files
 from ..checkpoints.formats import PRODUCERS, layered_mm, read_method
 from ..checkpoints.layers import QuantizedLayers, find_layers
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
 from ..nn.convert import convert_model
+from ..nn.weights import select
 from .experts import keeping_a_choice
-from .foreign import Foreign
-from .gguf import Gguf
-from .gguf_config import config_of
-from .placement import is_in_a_head
-from .quantizer import LayeredConfig, attach_quantizers
+from .installing import check_complete
+from .quantizer import READER, LayeredConfig, mark
+from .readers.gguf import read as read_gguf
+from .readers.gguf_config import config_of
+from .readers.layered_mm import read as read_layered_mm
+from .readers.producers import read as read_producers
+from .readers.reading import lazy
 from .repository import OPTIONS, Repository
-from .source import LayerSource, Lazy, Source
 
 # Options of `from_pretrained` that would put something else in the checkpoint's place.
 _REFUSED = {
@@ -47,7 +48,7 @@ _LOADING = {
 
 def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe: LayeredConfig | None = None) -> Any:
     """`recipe` quantizes a dense checkpoint's weights as they are read."""
-    for option in _REFUSED.keys() & {key for key, value in options.items() if value is not None}:
+    if option := next((key for key in _REFUSED if options.get(key) is not None), None):
         raise InvalidInputError(f"{option} is given; expected none. {_REFUSED[option]}")
     options = {key: value for key, value in options.items() if key not in _REFUSED}
     repository = Repository(name_or_folder, **{key: options.pop(key) for key in OPTIONS if key in options})
@@ -63,11 +64,10 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
         )
     quantization = _take_quantization(settings)
     model_class, config, options = _architecture(settings, options)
-    files = None if gguf or options.get("use_safetensors") is False else repository.tensors()
-    packed = LayeredConfig._reading(Gguf(gguf)) if gguf else _packed(repository, files, quantization)
-    source = None if packed is None else packed._source
-    if source is not None or recipe is not None:  # transformers would look at a tensor, and these are not read yet
-        options["dtype"] = _dtype(options, config, files)
+    files = gguf or (None if options.get("use_safetensors") is False else repository.tensors())
+    reader = functools.partial(read_gguf, gguf) if gguf else _reader(repository, files, quantization)
+    if files is not None:  # transformers would look at a tensor, and these are not read yet
+        options["dtype"] = _dtype(options, config, None if gguf else files)
 
     if model_class.can_generate():
         own, generation = None if gguf else repository.settings("generation_config.json"), transformers.GenerationConfig
@@ -75,42 +75,31 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
             "generation_config", generation.from_dict(own.values) if own else generation.from_model_config(config)
         )
     wants_info, allows_mismatch = (
-        options.pop("output_loading_info", False),
-        options.pop("ignore_mismatched_sizes", False),
+        options.pop(key, False) for key in ("output_loading_info", "ignore_mismatched_sizes")
     )
     options |= {
         "config": config,
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,
     }  # refused below, by name
-    if source is not None or recipe is not None:
-        options["quantization_config"] = recipe if packed is None else packed
-    with _naming_unknown_values(settings):
-        if source is not None:
-            model, info = model_class.from_pretrained(None, state_dict=source.state_dict, **options)
-        elif files is not None:
-            state = (
-                files.read(files.entries)
-                if recipe is None
-                else {name: Lazy(functools.partial(_copy, files, name)) for name in files.entries}
-            )
-            model, info = model_class.from_pretrained(None, state_dict=state, **options)
-        else:
-            model, info = model_class.from_pretrained(repository.name, **repository.options, **options)
-    where = source.where if source else files.where if files else lambda names=(): repository.name
-    for name, given, expected in () if allows_mismatch else sorted(info["mismatched_keys"]):
-        raise InvalidInputError(
-            f"{where([name])}: tensor {name} has shape {tuple(given)}; {settings.where} expects {tuple(expected)}"
-        )
-    for name in sorted(info["missing_keys"]):
-        raise InvalidInputError(f"{where()}: tensor {name} is missing; {settings.where} expects it")
-    _account_for(sorted(info["unexpected_keys"]), model, source, where)
+    options["quantization_config"] = LayeredConfig() if reader else recipe
+    options |= repository.options if files is None else {"state_dict": lazy(files, files.entries)}
+    token = READER.set(reader)
+    try:
+        with _naming_unknown_values(settings):
+            model, info = model_class.from_pretrained(None if files else repository.name, **options)
+    finally:
+        READER.reset(token)
+    where = files.where if files else lambda names=(): repository.name
+    foreign = reader.args[0] if reader and reader.func is read_producers else None
+    check_complete(model, info | {"mismatched_keys": ()} if allows_mismatch else info, where, foreign)
     model.name_or_path = model.config.name_or_path = repository.name
     with keeping_a_choice(model):
-        convert_model(model, None, on_change=attach_quantizers)
+        convert_model(model, select(model, None, None))
+    mark(model)
     if options.get("experts_implementation") is not None:
         model.set_experts_implementation(options["experts_implementation"])
-    if files is not None and (adapter := repository.find("adapter_config.json")):
+    if files is not None and not gguf and (adapter := repository.find("adapter_config.json")):
         model.load_adapter(str(adapter.parent))
     return (model, info) if wants_info else model
 
@@ -121,37 +110,17 @@ def _naming_unknown_values(settings: Settings) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
-        for field in (field for field, value in settings.values.items() if (value,) == error.args):
+        if field := next((field for field, value in settings.values.items() if (value,) == error.args), None):
             raise InvalidInputError(
                 f"{settings.where}.{field} is {error}; expected one that transformers has"
             ) from error
         raise
 
 
-def _dtype(options: dict[str, Any], config: Any, files: TensorFiles | None) -> Any:
+def _dtype(options: dict[str, Any], config: Any, files: Files | None) -> Any:
     asked = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
     stored = (_DTYPES[entry.dtype] for entry in (files.entries.values() if files else ()) if entry.dtype in _DTYPES)
     return config.dtype or next(stored, torch.float32) if asked == "auto" else asked
-
-
-def _copy(files: TensorFiles, name: str) -> torch.Tensor:
-    """A mapped tensor would keep its file in memory."""
-    return files.read([name])[name].clone()
-
-
-def _account_for(leftovers: list[str], model: nn.Module, source: Source | None, where: Callable[..., str]) -> None:
-    """Only a dense checkpoint's spare heads may be left, such as those that BERT was trained with."""
-    modules = dict(model.named_modules())
-    for name in leftovers:
-        owner = name.rpartition(".")[0]
-        if isinstance(source, LayerSource) and owner in source.layers.tensors:
-            raise source.no_layer(owner)
-        if isinstance(source, Foreign) or not is_in_a_head(name) or owner in modules:
-            raise InvalidInputError(
-                f"{where([name])}: tensor {name} has no place in {type(model).__name__}; expected none"
-            )
-    if leftovers:
-        warnings.warn(f"{type(model).__name__} has no use for {', '.join(leftovers)}", stacklevel=4)
 
 
 def _take_quantization(settings: Settings) -> Settings | None:
@@ -175,7 +144,7 @@ def _architecture(settings: Settings, options: dict[str, Any]) -> tuple[Any, Any
             )
         except Exception as error:  # each config class validates in its own way
             raise InvalidInputError(f"{settings.where} is not valid for {kind}: {error}") from error
-    for option in fields.keys() & rest.keys():
+    if option := min(fields.keys() & rest.keys(), default=None):
         raise InvalidInputError(
             f"{option} is given; expected an option of from_pretrained, or a field of {kind}'s config"
         )
@@ -187,7 +156,8 @@ def _architecture(settings: Settings, options: dict[str, Any]) -> tuple[Any, Any
     raise InvalidInputError(f"{settings.where}.architectures is {names}; expected a transformers class")
 
 
-def _packed(repository: Repository, files: TensorFiles | None, settings: Settings | None) -> LayeredConfig | None:
+def _reader(repository: Repository, files: Files | None, settings: Settings | None) -> Any:
+    """None for a dense checkpoint, all of which transformers can place."""
     if files is None:
         if settings is not None:
             raise InvalidInputError(
@@ -203,12 +173,11 @@ def _packed(repository: Repository, files: TensorFiles | None, settings: Setting
         raise InvalidInputError(f"{files.where([name])}: tensor {name} is quantized, but no config says how")
     if settings.values.get("quant_method") == layered_mm.METHOD:
         settings.choice("format_version", layered_mm.FORMAT_VERSION)
-        table = layered_mm.read_table(files)
-        return LayeredConfig.for_source(QuantizedLayers(files, table.method), table)
+        return functools.partial(read_layered_mm, files)
     method = read_method(settings)
     if not layers:
         warnings.warn(f"{settings.where} is set, but every weight is dense, and is loaded so", stacklevel=4)
-    return LayeredConfig.for_source(QuantizedLayers(files, method), None)
+    return functools.partial(read_producers, QuantizedLayers(files, method))
 
 
 def _side_config(repository: Repository) -> Settings | None:

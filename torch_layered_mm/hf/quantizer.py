@@ -1,10 +1,9 @@
 """The transformers quantizer and its config."""
 
 import functools
-import gc
-import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,28 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..call.strategy import Strategy
-from ..checkpoints.files import TensorFiles
+from ..checkpoints.files import SafetensorsFiles
 from ..checkpoints.formats import layered_mm
-from ..checkpoints.layers import QuantizedLayers
 from ..errors import InvalidInputError
 from ..nn import experts
 from ..nn.convert import convert_model
-from ..nn.linear import Linear, as_parameter, checked_options
+from ..nn.linear import as_parameter, checked_options
 from ..nn.names import Overrides, checked_names, checked_overrides
 from ..nn.restore import restore_model
-from ..nn.weights import is_transposed, select
+from ..nn.weights import Weight, is_transposed, select
+from ..quant.recipe import Recipe
 from ..quant.scheme import Scheme
 from ..tensor.quantization import quantize_weight
 from ..tensor.subclass import QuantizedTensor
 from .experts import keeping_a_choice
-from .foreign import Foreign
-from .placement import Placement
+from .installing import restructure
+from .readers.layered_mm import read as read_layered_mm
+from .readers.reading import ReadFunction, Reading, check_shape
 from .repository import has_all_shards
-from .saving import flatten
-from .source import Source
+from .saving import flatten, needs_our_format
+
+# How `load_pretrained` hands the quantizer the files that it has opened.
+READER: ContextVar[ReadFunction | None] = ContextVar("reader", default=None)
 
 
 @register_quantization_config(layered_mm.METHOD)
@@ -45,7 +47,6 @@ class LayeredConfig(QuantizationConfigMixin):
         quant_method, format_version: what a saved config holds. Leave them out.
     """
 
-    _source: Source | None = None
     # Saved only if they are given, so that the config stays one that 0.1.0 opens.
     strategy: str | None = None
     modules_to_not_convert: Sequence[str] = ()
@@ -78,22 +79,9 @@ class LayeredConfig(QuantizationConfigMixin):
             self.modules_to_not_convert = names
         self.search = bool(search)
 
-    @classmethod
-    def for_source(cls, layers: QuantizedLayers, table: layered_mm.Table | None) -> "LayeredConfig":
-        """How `load_pretrained` hands the quantizer a checkpoint that it has opened."""
-        return cls._reading(Foreign(layers) if table is None else Placement(layers, table))
-
-    @classmethod
-    def _reading(cls, source: Source) -> "LayeredConfig":
-        config = cls()
-        config._source = source
-        return config
-
-    def to_dict(self) -> dict[str, Any]:
-        return json.loads(json.dumps({key: value for key, value in vars(self).items() if key != "_source"}))
-
-    def __deepcopy__(self, memo: Any) -> "LayeredConfig":
-        return LayeredConfig(**self.to_dict())
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases' pickles hold a private field, which a saved config must not."""
+        vars(self).update({key: value for key, value in state.items() if not key.startswith("_")})
 
 
 @register_quantizer(layered_mm.METHOD)
@@ -102,58 +90,49 @@ class LayeredQuantizer(HfQuantizer):
 
     quantization_config: LayeredConfig
     is_trainable = is_compileable = True  # type: ignore[assignment]
-
-    def __init__(self, quantization_config: LayeredConfig, **kwargs: Any) -> None:
-        super().__init__(quantization_config, **kwargs)
-        self.schemes: dict[str, Scheme] = {}  # of the weights to quantize as they arrive
-        self._source: Source | None = None
+    # While a quantized checkpoint loads: what it holds, and the bytes of each weight.
+    reading: Reading | None = None
+    sizes: Mapping[str, int] = {}
+    recipes: Mapping[str, Recipe] = {}  # while a dense one loads: of the weights to quantize as they arrive
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
             raise InvalidInputError("device_map offloads to disk; expected devices that hold the quantized model")
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        config = self.quantization_config
-        self._source, config._source = config._source, None
-        if self.pre_quantized:
-            table = layered_mm.read_table(files := _current_files(kwargs["checkpoint_files"]))
-            self._source = Placement(QuantizedLayers(files, table.method), table)
-        if self._source is not None:
-            self._source.prepare(model)
+        reader = READER.get()
+        if reader is None and self.pre_quantized:
+            reader = functools.partial(read_layered_mm, _current_files(kwargs["checkpoint_files"]))
+        if reader is not None:
+            self.reading = reader(model)
+            restructure(model, self.reading)
+            self.sizes = {key: x.nbytes for x in self.reading.weights for key in x.keys if x.nbytes is not None}
             return
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}  # they wait until they are tied
-        for weight in select(model, config.scheme, config.overrides, left_out=config.modules_to_not_convert):
-            if weight.scheme is not None and tied.isdisjoint(weight.names) and len(weight.names) == 1:
-                self.schemes[weight.names[0]] = weight.scheme
+        alone = (weight for weight in self._select(model) if len(weight.names) == 1 and weight.names[0] not in tied)
+        self.recipes = {weight.names[0]: weight.recipe for weight in alone if weight.recipe is not None}
+
+    def _select(self, model: Any, filter: Callable[[str, nn.Module], bool] | None = None) -> list[Weight]:
+        config = self.quantization_config
+        return select(model, config.scheme, config.overrides, filter, config.modules_to_not_convert, config.search)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        source, expected, self._source, self.schemes = self._source, self.schemes, None, {}
+        reading, expected, self.reading, self.recipes, self.sizes = self.reading, self.recipes, None, {}, {}
         for inner in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
             vars(inner).setdefault("hf_quantizer", self)
             vars(inner)["is_quantized"] = False  # with it, transformers refuses `.half()`, which works
         with keeping_a_choice(model):
-            if source is not None:
-                source.finish()
-            else:
+            if reading is None:
                 self._convert_the_rest(model, list(expected))
+            for module in experts.named_stacks(model).values() if reading else ():
+                experts.use_operator(module)
 
     def _convert_the_rest(self, model: Any, expected: list[str]) -> None:
         """A weight that never arrived was newly initialized, and so stays dense, to be trained."""
         config = self.quantization_config
-        new = {
-            name.removesuffix(".weight")
-            for name in expected
-            if not isinstance(model.get_parameter(name), QuantizedTensor)
-        }
-        options = {name: getattr(config, name) for name in ("overrides", "activation_scheme", "strategy", "search")}
-        report = convert_model(
-            model,
-            config.scheme,
-            lambda name, _: name not in new,
-            progress=False,
-            left_out=config.modules_to_not_convert,
-            **options,
-        )
+        new = {x.removesuffix(".weight") for x in expected if not isinstance(model.get_parameter(x), QuantizedTensor)}
+        weights = self._select(model, lambda name, _: name not in new)
+        report = convert_model(model, weights, config.activation_scheme, config.strategy, progress=False)
         if config.scheme is not None and not report.layers:
             warnings.warn(
                 f"no layer of {type(model).__name__} was quantized to {config.scheme}:\n{report}", stacklevel=2
@@ -161,30 +140,28 @@ class LayeredQuantizer(HfQuantizer):
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         restore_model(model, dtype)
-        detach_quantizers(model)
+        mark_restored(model)
         return model
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return param_name in self.schemes
+        return param_name in self.recipes
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For `device_map="auto"`."""
-        if self._source is not None and param_name in self._source.element_sizes:
-            return self._source.element_sizes[param_name]
-        if param_name not in self.schemes or not param.numel():
+        if param_name in self.sizes:
+            return self.sizes[param_name] / max(param.numel(), 1)
+        if param_name not in self.recipes or not param.numel():
             return param.element_size()
         return self.quantized(model, param_name, param.to("meta")).nbytes / param.numel()
 
     def quantized(self, model: Any, name: str, weight: Tensor) -> Tensor:
         dim = -2 if is_transposed(model.get_submodule(name.rpartition(".")[0])) else -1
-        return quantize_weight(name, weight, self.schemes[name], dim=dim, search=self.quantization_config.search)
+        return quantize_weight(name, weight, self.recipes[name], dim)
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        if getattr(model.config, "quantization_config", None) is None:  # a model inside another
-            model.config.quantization_config = LayeredConfig()
         return flatten(model)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -197,58 +174,42 @@ class _Quantize(ConversionOps):
 
     def convert(self, input_dict: dict[str, Any], model: Any = None, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
         converted = dict(input_dict)
-        for name in input_dict.keys() & self._quantizer.schemes.keys():
+        for name in input_dict.keys() & self._quantizer.recipes.keys():
             dense = input_dict[name][0] if isinstance(input_dict[name], list) else input_dict[name]
-            if dense.shape != (shape := model.get_parameter(name).shape):  # transformers leaves this check to us
-                raise InvalidInputError(f"tensor {name} has shape {tuple(dense.shape)}; expected {tuple(shape)}")
+            check_shape(f"tensor {name}", dense.shape, model.get_parameter(name).shape)  # transformers leaves it to us
             converted[name] = as_parameter(self._quantizer.quantized(model, name, dense), False)
         return converted
 
 
-def _current_files(paths: list[str]) -> TensorFiles:
+def _current_files(paths: list[str]) -> SafetensorsFiles:
     """transformers prefers a single file, even one that shards have since replaced."""
     index = Path(f"{paths[0]}.index.json")
     if index.exists() and has_all_shards(index):
         raise InvalidInputError(f"{paths[0]} is older than the shards that {index.name} lists; expected it deleted")
-    return TensorFiles(paths)
+    return SafetensorsFiles(paths)
 
 
-def attach_quantizers(changed: nn.Module) -> None:
-    """Lets `save_pretrained` store each transformers model in a module that has changed."""
+def mark(changed: nn.Module) -> None:
+    """Gives our quantizer to those transformers models in a module that can't be stored as dense ones."""
     models: list[Any] = [module for module in changed.modules() if isinstance(module, PreTrainedModel)]
     for model in models:
-        if getattr(model, "hf_quantizer", None) is None:
-            model.hf_quantizer = LayeredQuantizer(LayeredConfig())
-    if models and getattr(models[0].config, "quantization_config", None) is None:
-        models[0].config.quantization_config = LayeredConfig()
-
-
-def detach_quantizers(restored: nn.Module) -> None:
-    """Undoes that for each model that has no quantized weight left."""
-    for model in (module for module in restored.modules() if isinstance(module, PreTrainedModel)):
-        if not any(isinstance(module, Linear) for module in model.modules()) and not _packed_weights(model):
+        quantizer = getattr(model, "hf_quantizer", None)
+        if needs_our_format(model):
+            model.hf_quantizer = quantizer or LayeredQuantizer(LayeredConfig())
+        elif isinstance(quantizer, LayeredQuantizer):
             for name in ("hf_quantizer", "quantization_method", "is_quantized"):
                 vars(model).pop(name, None)
-            vars(model.config).pop("quantization_config", None)
-            for module in filter(experts.uses_operator, model.modules()):
-                experts.use_operator(module, model.get_correct_experts_implementation(None))
+    for model in models[:1]:  # those inside it may share its config
+        config = getattr(model.config, "quantization_config", None)
+        if isinstance(getattr(model, "hf_quantizer", None), LayeredQuantizer):
+            model.config.quantization_config = config or LayeredConfig()
+        elif isinstance(config, LayeredConfig):
+            del model.config.quantization_config
 
 
-def _packed_weights(model: nn.Module) -> list[QuantizedTensor]:
-    return [weight for weight in model.parameters() if isinstance(weight, QuantizedTensor)]
-
-
-@functools.wraps(_dense_footprint := PreTrainedModel.get_memory_footprint)
-def _footprint(model: Any, *args: Any, **kwargs: Any) -> int:
-    saved = sum(weight.numel() * weight.itemsize - weight.nbytes for weight in _packed_weights(model))
-    return _dense_footprint(model, *args, **kwargs) - saved
-
-
-# It multiplies each weight's size by its element's, and has no hook for one that stores less.
-PreTrainedModel.get_memory_footprint = _footprint  # type: ignore[method-assign, assignment]
-
-
-def models_around(module: nn.Module) -> list[nn.Module]:
-    """A module doesn't know its parents, so this looks among the living models."""
-    living = [x for x in gc.get_objects() if issubclass(type(x), PreTrainedModel) and hasattr(x, "training")]
-    return [model for model in living if any(each is module for each in model.modules())]
+def mark_restored(restored: nn.Module) -> None:
+    """After `restore_model`. Experts go back to transformers' own code."""
+    mark(restored)
+    for model in (module for module in restored.modules() if isinstance(module, PreTrainedModel)):
+        for module in filter(experts.uses_operator, model.modules()):
+            experts.use_operator(module, model.get_correct_experts_implementation(None))

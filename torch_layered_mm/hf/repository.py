@@ -8,24 +8,15 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
-from ..checkpoints.files import TensorFiles, read_json
-from ..checkpoints.gguf_files import GgufFiles
+from ..checkpoints.files import SafetensorsFiles, read_json
+from ..checkpoints.gguf.files import GgufFiles
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
 
 _SPLIT = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
-OPTIONS = (
-    "gguf_file",
-    "subfolder",
-    "variant",
-    "revision",
-    "token",
-    "cache_dir",
-    "local_files_only",
-    "force_download",
-    "proxies",
-)
+_OF_THE_HUB = ("revision", "token", "cache_dir", "local_files_only", "force_download", "proxies")
+OPTIONS = ("gguf_file", "subfolder", "variant", *_OF_THE_HUB)
 
 
 class Repository:
@@ -54,7 +45,7 @@ class Repository:
 
     def gguf(self) -> GgufFiles:
         paths = {name: self.find(name) for name in _parts_of(self.gguf_file or "")}
-        for name in (name for name, path in paths.items() if path is None):
+        if name := next((name for name, path in paths.items() if path is None), None):
             raise InvalidInputError(f"{self.name} has no {name}; expected that GGUF file")
         return GgufFiles(path for path in paths.values() if path)
 
@@ -80,7 +71,7 @@ class Repository:
         path = self.find(file, required)
         return None if path is None else Settings(read_json(path), f"{path}: config")
 
-    def tensors(self) -> TensorFiles | None:
+    def tensors(self) -> SafetensorsFiles | None:
         """None for weights in PyTorch's own format."""
         single, sharded = map(self._with_variant, (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
         path, index = self.find(single), self.find(sharded)
@@ -88,20 +79,20 @@ class Repository:
         if index and (path is None or has_all_shards(index)):
             return self._shards(index)
         if path:
-            return TensorFiles([path])
+            return SafetensorsFiles([path])
         if any(self.find(self._with_variant(file)) for file in (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
             return None
         # AutoGPTQ names its one file after its settings.
         paths = [*Path(self.name, self._options.get("subfolder") or "").glob("*.safetensors")]
         if len(paths) != 1 or self._variant:
             raise InvalidInputError(f"{self.name} has neither {single} nor {sharded}; expected weights in safetensors")
-        return TensorFiles(paths)
+        return SafetensorsFiles(paths)
 
     def _with_variant(self, file: str) -> str:
         stem, extension = os.path.splitext(file)
         return f"{stem}.{self._variant}{extension}" if self._variant else file
 
-    def _shards(self, index: Path) -> TensorFiles:
+    def _shards(self, index: Path) -> SafetensorsFiles:
         places = _weight_map(index)
         paths: dict[str, Path] = {}
         for name, file in places.items():
@@ -110,7 +101,7 @@ class Repository:
             if (path := paths.get(file) or self.find(file)) is None:
                 raise InvalidInputError(f"{index} puts {name} in {file}, but that shard is missing")
             paths[file] = path
-        tensors = TensorFiles(paths.values())
+        tensors = SafetensorsFiles(paths.values())
         for name, file in places.items():
             if name not in tensors.entries:
                 raise InvalidInputError(f"{paths[file]}: tensor {name} is missing; {index.name} expects it there")

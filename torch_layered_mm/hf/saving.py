@@ -10,9 +10,22 @@ from transformers.core_model_loading import WeightRenaming
 
 from ..checkpoints.formats import layered_mm
 from ..nn import experts
+from ..nn.divided import Divided
+from ..nn.libraries import was_conv1d
 from ..nn.linear import Linear
 from ..nn.swiglu import SwiGLU
 from ..tensor.subclass import QuantizedTensor
+
+
+def needs_our_format(model: nn.Module) -> bool:
+    """Whether transformers' own would lose something of it."""
+
+    def differs(module: Any) -> bool:
+        if isinstance(module, Linear):
+            return bool(module._options()) or was_conv1d(module)
+        return isinstance(module, SwiGLU | Divided) or bool(experts.stacks_of(module) and experts.options_of(module))
+
+    return any(isinstance(x, QuantizedTensor) for x in model.parameters()) or any(map(differs, model.modules()))
 
 
 def flatten(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -19,65 +19,63 @@ from ..tensor.subclass import parts_of
 from .experts import stacks_of, use_operator
 from .libraries import is_conv1d
 from .linear import as_parameter, checked_options, convert_to_linear, is_linear, is_variant
-from .names import Overrides
 from .report import LayerReport, Report
-from .weights import Weight, layer_name, select, weights_of
+from .weights import Weight, layer_name, weights_of
 
 
 def convert_model(
     model: nn.Module,
-    scheme: Scheme | str | None,
-    filter: Callable[[str, nn.Module], bool] | None = None,
-    overrides: Overrides | None = None,
+    weights: list[Weight],
     activation_scheme: Scheme | str | None = None,
     strategy: Strategy | str | None = None,
-    search: bool = False,
     progress: bool | None = None,
-    on_change: Callable[[nn.Module], None] = lambda model: None,
-    left_out: Sequence[str] = (),
 ) -> Report:
-    """`quantize_model`'s work. `on_change` is called if the model would no longer be stored as a dense one."""
-    if filter is not None and not callable(filter):
-        raise InvalidInputError(f"filter is a {type(filter).__name__}; expected a function of a name and a module")
+    """Quantizes the weights that `select` has given a recipe, and puts their layers on the operator."""
     options = checked_options(0, activation_scheme=activation_scheme, strategy=strategy)
-    input_scheme = options["activation_scheme"]
-    weights = select(model, scheme, overrides, filter, left_out)
-    if input_scheme is not None and not any(weight.layers and not weight.reason for weight in weights):
+    input_scheme, converted = options["activation_scheme"], [weight for weight in weights if weight.layers]
+    if input_scheme is not None and all(weight.reason for weight in converted):
         raise InvalidInputError(f"activation_scheme is {input_scheme}, but no weight is quantized; expected a scheme")
-    bytes_before = nbytes_of(model)
-    converted = [weight for weight in weights if weight.layers]
     variants = {type(layer).__name__ for weight in converted for layer in weight.layers.values() if is_variant(layer)}
     if variants and (input_scheme or strategy):
         warnings.warn(
             f"{', '.join(variants)} keeps its own forward, without activation_scheme or strategy", stacklevel=3
         )
-    changes_format = strategy is not None or any(
-        not weight.reason or any(map(is_conv1d, weight.layers.values())) for weight in converted
-    )
+    bytes_before = nbytes_of(model)
+    packed, errors = quantize_weights(weights, progress)
+    install(converted, packed, input_scheme, options["strategy"])
+    return report_of(weights, errors, bytes_before, nbytes_of(model))
 
-    # The packed weights wait in host memory, so that an accelerator never holds both kinds.
-    packed, errors, devices = {}, {}, {}
-    chosen = [(weight, weight.scheme) for weight in weights if weight.scheme]
-    for weight, own_scheme in with_bar(chosen, "Quantizing", "layer", progress):
-        quantized = quantize_weight(weight.names[0], weight.rows, own_scheme, search=search)
-        errors[weight], devices[weight] = _relative_error(quantized, weight.rows), quantized.device
+
+def quantize_weights(
+    weights: list[Weight], progress: bool | None
+) -> tuple[dict[Weight, Tensor], dict[Weight, float | None]]:
+    """Each as it is stored, and its error. They wait in host memory, so that an accelerator never holds both kinds."""
+    packed, errors = {}, {}
+    chosen = [(weight, weight.recipe) for weight in weights if weight.recipe]
+    for weight, recipe in with_bar(chosen, "Quantizing", "layer", progress):
+        quantized = quantize_weight(weight.names[0], weight.rows, recipe)
+        errors[weight] = _relative_error(quantized, weight.rows)
         stored = quantized.mT if weight.is_transposed and quantized.dim() > 2 else quantized  # a Conv1D turns instead
         packed[weight] = stored if stored.is_meta else stored.cpu()
-    with _undone_on_failure(module for weight in converted for _, module, _ in weight.holders):
-        for weight in converted:
-            _install(weight, packed.pop(weight, None), input_scheme, options["strategy"])
-        if changes_format:
-            on_change(model)
+    return packed, errors
+
+
+def install(
+    weights: list[Weight], packed: dict[Weight, Tensor], activation_scheme: str | None, strategy: str | None
+) -> None:
+    """If it fails, the model is as it was."""
+    devices = {weight: weight.tensor.device for weight in packed}
+    with _undone_on_failure(module for weight in weights for _, module, _ in weight.holders):
+        for weight in weights:
+            _install(weight, packed.pop(weight, None), activation_scheme, strategy)
     try:
         _move_back(devices)
     finally:  # the dense weights are gone by now, so an interrupt waits for the rest
         _move_back(devices)
-
-    for weight in converted:
+    for weight in weights:
         for module in weight.layers.values():
             if stacks_of(module) and type(weight.tensor) in (nn.Parameter, QuantizedTensor):
                 use_operator(module)
-    return report_of(weights, errors, bytes_before, nbytes_of(model))
 
 
 def report_of(weights: list[Weight], errors: dict[Weight, float | None], before: int, after: int) -> Report:
@@ -95,7 +93,7 @@ def report_of(weights: list[Weight], errors: dict[Weight, float | None], before:
 
 @contextlib.contextmanager
 def _undone_on_failure(modules: Iterable[nn.Module]) -> Iterator[None]:
-    before = [(module, type(module), dict(vars(module)), _own_parameters(module)) for module in modules]
+    before = [(x, type(x), dict(vars(x)), dict(x.named_parameters("", False, remove_duplicate=False))) for x in modules]
     try:
         yield
     except BaseException:
@@ -104,10 +102,6 @@ def _undone_on_failure(modules: Iterable[nn.Module]) -> Iterator[None]:
             for name, parameter in parameters.items():
                 setattr(module, name, parameter)
         raise
-
-
-def _own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
 
 
 def _move_back(devices: dict[Weight, torch.device]) -> None:

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import InvalidInputError
 from ..op.front import gather_mm
+from ..op.shortcut import shortcut
 from ..tensor import QuantizedTensor
 from .linear import quantized_input
 
@@ -34,8 +36,19 @@ def uses_operator(module: Any) -> bool:
     return bool(stacks_of(module)) and module.config._experts_implementation == IMPLEMENTATION
 
 
+def top_k_of(module: Any) -> int:
+    """Configs have several names for it."""
+    counts = (
+        getattr(module.config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    )
+    if (count := next((count for count in counts if isinstance(count, int)), None)) is None:
+        raise InvalidInputError(f"the config of {type(module).__name__} has no num_experts_per_tok; expected it set")
+    return count
+
+
 def options_of(module: nn.Module) -> dict[str, str]:
-    return {name: getattr(module, name) for name in OPTIONS if getattr(module, name, None) is not None}
+    """As text. The module is transformers' own, so what was set on it may be a `Scheme` or a `Strategy`."""
+    return {name: str(getattr(module, name)) for name in OPTIONS if getattr(module, name, None) is not None}
 
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -53,7 +66,10 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
 
 def _project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
     weight, options = getattr(module, name), options_of(module)
+    bias, strategy = getattr(module, f"{name}_bias") if module.has_bias else None, options.get("strategy")
     if "activation_scheme" in options and isinstance(weight, QuantizedTensor):
         x = quantized_input(x, options["activation_scheme"])
-    bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return gather_mm(x, weight if module.is_transposed else weight.mT, ids, bias, strategy=options.get("strategy"))
+    if module.is_transposed:
+        return gather_mm(x, weight, ids, bias, strategy=strategy)
+    result = shortcut("gather_mm", [x, weight, ids, bias, *[None] * 5], (None, None, None, None, strategy), True)
+    return gather_mm(x, weight.mT, ids, bias, strategy=strategy) if result is None else result

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from ..call.activations import check_activation, sums_per_output
 from ..call.strategy import Strategy
 from ..errors import InvalidInputError
-from ..op.shortcut import shortcut
+from ..op.shortcut import layer_shortcut
 from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor
 from ..tensor.products import linear
-from ..tensor.quantization import quantize_input, scales_each_row
+from ..tensor.quantization import quantize_input
 from .libraries import is_conv1d, rebind_forward
 
 OPTIONS = ("activation", "activation_scheme", "strategy")
@@ -45,15 +45,19 @@ class Linear(nn.Linear):
         activation_scheme: Scheme | str | None = None,
         strategy: Strategy | str | None = None,
     ) -> None:
-        options = checked_options(out_features, activation, activation_scheme, strategy)
         super().__init__(in_features, out_features, bias, device, dtype)
-        vars(self).update(options)
+        self.activation, self.activation_scheme, self.strategy = activation, activation_scheme, strategy  # type: ignore[assignment]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option is checked where it is set, and kept as the text that the operator takes."""
+        if name in OPTIONS:
+            value = checked_options(self.out_features, **{name: value})[name]
+        super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, scheme = self.weight, self.bias, self.activation_scheme
-        if scheme is None or scales_each_row(scheme):
-            if (result := shortcut(input, weight, bias, self.activation, self.strategy, True, scheme)) is not None:
-                return result
+        if (result := layer_shortcut(input, weight, bias, self.activation, self.strategy, scheme)) is not None:
+            return result
         if scheme is not None:
             input = quantized_input(input, scheme)
         return linear(input, weight, bias, self.activation, self.strategy)
@@ -111,12 +115,6 @@ def is_variant(module: nn.Module) -> bool:
     return is_subclass and not isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
 
-def rows_of(module: nn.Module) -> Tensor:
-    """A linear layer's weight as (N, K)."""
-    weight = module.get_parameter("weight")
-    return weight.detach().t() if is_conv1d(module) else weight
-
-
 def as_parameter(weight: Tensor, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(weight.detach(), requires_grad and not isinstance(weight, QuantizedTensor))
 
@@ -124,7 +122,7 @@ def as_parameter(weight: Tensor, requires_grad: bool) -> nn.Parameter:
 def convert_to_linear(module: Any, weight: nn.Parameter | None = None) -> Linear:
     """Makes a linear layer a `Linear` in place, so that its hooks and every reference to it hold."""
     if is_conv1d(module):
-        weight = as_parameter(rows_of(module), module.weight.requires_grad) if weight is None else weight
+        weight = as_parameter(module.weight.t(), module.weight.requires_grad) if weight is None else weight
         module.out_features, module.in_features = weight.shape
     module.__class__ = Linear
     if weight is not None:

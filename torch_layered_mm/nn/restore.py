@@ -58,12 +58,12 @@ def _restore_layer(layer: Any, transposed: dict[Tensor, nn.Parameter]) -> None:
     for option in OPTIONS:
         if option != "activation" or layer.activation is None:
             vars(layer).pop(option, None)
-    if layer.activation is not None:  # no plain layer computes that
+    if layer.activation is not None or type(layer) is not Linear:  # no plain layer computes that, nor a subclass's
         return
     if was_conv1d(layer):
         weight = layer.weight
         layer.weight = transposed.setdefault(weight, as_parameter(weight.T.contiguous(), weight.requires_grad))
         as_conv1d(layer)
     else:
-        layer.__class__ = nn.Linear
+        layer.__class__ = nn.Linear  # type: ignore[assignment]
     rebind_forward(layer)

@@ -1,8 +1,6 @@
 """Fuses the gate and up layers of Llama-style MLPs into one call of the operator."""
 
-import copy
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from ..call.activations import ACTIVATIONS
 from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
 from ..tensor.subclass import parts_of, wrap
-from ..torch_private import has_hooks
+from ..torch_private import has_hooks, with_children
 from .linear import Linear, as_parameter
 from .weights import weights_of
 
@@ -52,14 +50,12 @@ class GatedMlp(nn.Module):
         return self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-def fuse_mlps(model: nn.Module, on_change: Callable[[nn.Module], None]) -> list[str]:
+def fuse_mlps(model: nn.Module) -> list[str]:
     shared = {name for weight in weights_of(model) if len(weight.holders) > 1 for name, _, _ in weight.holders}
     names = [name for name, module in model.named_modules() if name and is_swiglu(module)]
     fused: list[str] = []
     for name in names:
         if not shared & {f"{name}.gate_proj", f"{name}.up_proj"} and (mlp := fused_mlp(model.get_submodule(name))):
-            if not fused:
-                on_change(model)
             model.set_submodule(name, mlp)
             fused.append(name)
     return fused
@@ -112,7 +108,7 @@ def fused_mlp(mlp: Any) -> SwiGLU | None:
         layer.bias = _interleaved(gate.bias, up.bias)
     fused = SwiGLU(layer.train(gate.training), mlp.down_proj)
     fused.training = mlp.training
-    vars(fused)["shell"] = _with_children(mlp, gate_proj=None, up_proj=None, down_proj=None)  # not a child
+    vars(fused)["shell"] = with_children(mlp, dict.fromkeys(_CHILDREN - {"act_fn"}))  # not a child
     return fused
 
 
@@ -125,15 +121,9 @@ def unfused_mlp(fused: SwiGLU) -> nn.Module:
         layers[name] = Linear(both.in_features, len(rows), False, "meta", **options).train(both.training)
         for key, part in both.named_parameters():
             setattr(layers[name], key, as_parameter(part.detach().index_select(0, rows), part.requires_grad))
-    mlp = _with_children(fused.shell or GatedMlp(), **layers, down_proj=fused.down_proj)
+    mlp = with_children(fused.shell or GatedMlp(), {**layers, "down_proj": fused.down_proj})
     mlp.training = fused.training
     return mlp
-
-
-def _with_children(module: nn.Module, **children: nn.Module | None) -> nn.Module:
-    changed = copy.copy(module)
-    changed._modules = {**module._modules, **children}
-    return changed
 
 
 def _kind(layer: nn.Linear) -> list[Any]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidInputError
+from ..quant.recipe import Recipe
 from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor
-from ..tensor.quantization import checked_recipe
 from .experts import named_stacks, stacks_of
 from .libraries import adapters_of, is_conv1d, is_offloaded
 from .linear import is_linear, is_variant
@@ -22,7 +22,7 @@ class Weight:
 
     holders: list[tuple[str, nn.Module, str]] = field(default_factory=list)  # module name, module, attribute
     layers: dict[str, nn.Module] = field(default_factory=dict)  # the holders that are converted, by `layer_name`
-    scheme: Scheme | None = None  # to quantize it with
+    recipe: Recipe | None = None  # to quantize it with
     reason: str = ""  # why not
 
     @property
@@ -68,7 +68,10 @@ def select(
     overrides: Overrides | None,
     filter: Callable[[str, nn.Module], bool] | None = None,
     left_out: Sequence[str] = (),
+    search: bool = False,
 ) -> list[Weight]:
+    if filter is not None and not callable(filter):
+        raise InvalidInputError(f"filter is a {type(filter).__name__}; expected a function of a name and a module")
     modules = dict(model.named_modules(remove_duplicate=False))
     linear = [name for name, module in modules.items() if is_linear(module) or is_variant(module)]
     routers = {name for name in linear if hasattr(modules.get(mixture_of(name)), "experts")}  # type: ignore[arg-type]
@@ -99,17 +102,19 @@ def select(
             if not isinstance(weight.tensor, QuantizedTensor) and any(is_under(name, left_out) for name in layers):
                 weight.reason = "in modules_to_not_convert"
                 continue
-            _choose(weight, {name: schemes.of(name) for name in named & named_embeddings or layers}, bool(named))
+            _choose(
+                weight, {name: schemes.of(name) for name in named & named_embeddings or layers}, bool(named), search
+            )
             if weight.reason and routers.issuperset(layers) and not any(map(schemes.of, layers)):
                 weight.reason = "a router"
     return weights
 
 
-def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool) -> None:
+def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool, search: bool) -> None:
     scheme, *others = dict.fromkeys(schemes.values())
     if others:
-        listed = ", ".join(f"{name}: {scheme}" for name, scheme in schemes.items())
-        raise InvalidInputError(f"layers that share a weight have different schemes ({listed}); expected one")
+        given = ", ".join(f"{name}: {scheme}" for name, scheme in schemes.items())
+        raise InvalidInputError(f"layers that share a weight have different schemes ({given}); expected one")
     tied = {each[0]: each[1] for each in weight.holders if layer_name(*each) not in weight.layers}
     if isinstance(weight.tensor, QuantizedTensor):
         return
@@ -129,8 +134,8 @@ def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool) -> N
         )
     else:
         try:
-            checked_recipe(weight.rows, scheme, name="it")
-            weight.scheme = scheme
+            Recipe(scheme).checked_for(weight.rows, "it")
+            weight.recipe = Recipe(scheme, search=search)
         except InvalidInputError as error:
             weight.reason = str(error)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call.call import NAMES, SIDES
+from ..call.call import SCHEME_ARGUMENTS, SIDES
 from ..quant.dtypes import FLOATS, INTEGERS
 from .gradients.value_grads import without_precision
 from .library import GATHER_MM, MM, library
@@ -16,7 +16,7 @@ _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)  # PyTorch's autocast
 
 def _autocast(operator: Any, device_type: str, lhs: Tensor, rhs: Tensor, *rest: Any, **options: Any) -> Tensor:
     dtype = torch.get_autocast_dtype(device_type)
-    dense = [x.dtype for x, side in zip((lhs, rhs), SIDES, strict=True) if options.get(NAMES[side].scheme) is None]
+    dense = [x.dtype for x, side in zip((lhs, rhs), SIDES, strict=True) if options.get(SCHEME_ARGUMENTS[side]) is None]
     if torch.float32 in dense:
         options["strategy"] = without_precision(options.get("strategy"))
     integers = len(dense) == 2 and dense[0] in INTEGERS

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call.call import NAMES, SIDES, TENSORS, Arguments, Call
+from ..call.call import KEYWORDS, PRODUCTS, SCHEME_ARGUMENTS, SIDES, TENSORS, Arguments, Call
 from ..call.strategy import Strategy
 from ..errors import InvalidConfigError, InvalidInputError
 from ..quant.dtypes import FLOATS, INTEGERS, wide
 from ..quant.scheme import Scheme
 from .shortcut import shortcut
 
-_TEXT = (str, type(None))
+_ALPHA = {work: names.index("alpha") for work, names in PRODUCTS.items()}
 
 
 def mm(
@@ -49,14 +49,11 @@ def mm(
         out_dtype: by default that of a dense float operand, int32 for integers of up to 32 bits, else bfloat16.
         strategy: an algorithm and its options, such as `auto:precision=int8`. What it leaves out is inferred.
     """
-    if lhs_scale is rhs_scale is lhs_zero is rhs_zero is alpha is residual is lhs_scheme is rhs_scheme is None:
-        if out_dtype is None and type(activation) in _TEXT and type(strategy) in _TEXT:
-            if (result := shortcut(lhs, rhs, bias, activation, strategy, False)) is not None:
-                return result
-    return typed_call(
-        lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, residual,
-        lhs_scheme, rhs_scheme, activation, out_dtype, strategy,
-    ).run()  # fmt: skip
+    return _run(
+        "mm",
+        (lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, residual),
+        (lhs_scheme, rhs_scheme, activation, out_dtype, strategy),
+    )
 
 
 def gather_mm(
@@ -89,10 +86,20 @@ def gather_mm(
     """
     if ids is None:
         raise _wrong_type("ids", ids, "a tensor")
-    return typed_call(
-        lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, None,
-        lhs_scheme, rhs_scheme, activation, out_dtype, strategy, ids=ids,
-    ).run()  # fmt: skip
+    return _run(
+        "gather_mm",
+        (lhs, rhs, ids, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha),
+        (lhs_scheme, rhs_scheme, activation, out_dtype, strategy),
+    )
+
+
+def _run(work: str, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
+    lhs, at = tensors[0], _ALPHA[work]
+    if type(tensors[at]) in (int, float) and type(lhs) is Tensor and lhs.dtype in FLOATS and options[0] is None:
+        tensors = (*tensors[:at], lhs.new_full((), tensors[at], dtype=wide(lhs.dtype)), *tensors[at + 1 :])
+    if (result := shortcut(work, list(tensors), options)) is not None:
+        return result
+    return typed_call(**dict(zip((*PRODUCTS[work], *KEYWORDS), (*tensors, *options), strict=True))).run()
 
 
 def typed_call(*args: Any, ids: Tensor | None = None, **kwargs: Any) -> Call:
@@ -117,7 +124,7 @@ def typed_call(*args: Any, ids: Tensor | None = None, **kwargs: Any) -> Call:
         strategy = str(strategy)
     elif strategy is not None and not isinstance(strategy, str):
         raise InvalidConfigError(f"strategy is a {type(strategy).__name__}; expected a string or a Strategy")
-    schemes = {NAMES[side].scheme: _scheme_text(side, getattr(given, NAMES[side].scheme)) for side in SIDES}
+    schemes = {name: _scheme_text(name, getattr(given, name)) for name in SCHEME_ARGUMENTS.values()}
     return Call.of(**{**given._asdict(), **schemes, "alpha": alpha, "strategy": strategy}, ids=ids)
 
 
@@ -137,11 +144,11 @@ def _alpha_tensor(
     return torch.full((), alpha, dtype=dtype, device=device)
 
 
-def _scheme_text(side: str, scheme: Scheme | str | None) -> str | None:
+def _scheme_text(name: str, scheme: Scheme | str | None) -> str | None:
     if scheme is None or isinstance(scheme, str):
         return scheme
     if not isinstance(scheme, Scheme):
-        raise _wrong_type(NAMES[side].scheme, scheme, "a string or a Scheme")
+        raise _wrong_type(name, scheme, "a string or a Scheme")
     return str(scheme)
 
 

@@ -11,8 +11,6 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from ..errors import UnavailableError
-
 
 def after_import(module: str, register: Callable[[], None]) -> None:
     """Calls `register` now if the module is imported, else as the last step of its import."""
@@ -20,8 +18,8 @@ def after_import(module: str, register: Callable[[], None]) -> None:
     def register_or_warn() -> None:
         try:
             register()
-        except UnavailableError as error:  # which must not break that module's import
-            warnings.warn(str(error), stacklevel=2)
+        except Exception as error:  # which must not break that module's import. The feature fails where it is used
+            warnings.warn(f"torch_layered_mm can't work with this {module}: {error}", stacklevel=2)
 
     if module in sys.modules:
         register_or_warn()

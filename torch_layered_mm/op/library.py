@@ -1,14 +1,13 @@
 """The operators' schemas, with their real and their fake implementations."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import backends
-from ..call.call import Call
+from ..call.call import call_of
 from ..call.checks import check
 from .cache_key import enter_cache_key
 
@@ -26,21 +25,21 @@ GROUPED_SCHEMA = (
 )
 
 
-def _fake(as_call: Callable[..., Call], *tensors: Any, **options: Any) -> Tensor:
+def _fake(product: str, *tensors: Any, **options: Any) -> Tensor:
     enter_cache_key()  # every trace passes here before its key is computed
-    call = as_call(*tensors, **options)
+    call = call_of(product, *tensors, **options)
     checked = check(call)
     return call.lhs.data.new_empty(checked.out_shape, dtype=checked.out_dtype)
 
 
-def _define(schema: str, as_call: Callable[..., Call], execute: Callable[..., Tensor]) -> Any:
+def _define(schema: str) -> Any:
     # The plan is chosen from the strides, so a compiled graph must pass the ones that eager mode would.
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    library.impl(name, execute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"layered::{name}", functools.partial(_fake, as_call), lib=library)
+    library.impl(name, functools.partial(backends.execute, name), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"layered::{name}", functools.partial(_fake, name), lib=library)
     return getattr(torch.ops.layered, name).default
 
 
 library = torch.library.Library("layered", "FRAGMENT")
-MM = _define(SCHEMA, Call.of, backends.execute)
-GATHER_MM = _define(GROUPED_SCHEMA, Call.grouped, backends.execute_grouped)
+MM = _define(SCHEMA)
+GATHER_MM = _define(GROUPED_SCHEMA)

@@ -1,7 +1,7 @@
 """From a checked call to its `Problem`."""
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,64 +14,47 @@ from .problem import ALIGNMENT, MAX_EXTENT, WHOLE, Axis, Grouping, Layout, Opera
 
 
 def describe(call: Call, checked: CheckedCall) -> Problem:
-    """The problem of a checked call."""
-    if call.ids is not None:
-        return _grouped(call, call.ids, checked)
-    batch, m, n, k = checked.batch, checked.m, checked.n, checked.k
-    out_shape = (*batch, m, n // sums_per_output(call.epilogue.activation))
+    """The problem of a checked call. A grouped one's layouts hold for any number of ids."""
+    (batch, m, n, k), ids = checked[:4], call.ids
+    width = n // sums_per_output(call.epilogue.activation)
 
-    def term(tensor: Tensor | None, shape: tuple[int, ...]) -> Layout | None:
-        if tensor is None:
+    def term(name: str) -> Layout | None:
+        if (tensor := call.tensor(name)) is None:
             return None
-        # Put back the axes that a 1-D operand dropped.
+        # Put back the axes that a 1-D operand dropped, and the rows that an expert's terms lack.
         if call.rhs.data.dim() == 1 and tensor.dim() > 0:
             tensor = tensor.unsqueeze(-1)
-        if call.lhs.data.dim() == 1 and tensor.dim() > 1:
+        if tensor.dim() > 0 if ids is not None else call.lhs.data.dim() == 1 and tensor.dim() > 1:
             tensor = tensor.unsqueeze(-2)
-        return _layout(tensor, shape)
+        return _layout(tensor, (*batch, m if ids is None else 2, width if name == "residual" else n))
 
+    if ids is None:
+        lhs, out = (
+            _side(call.rows_by_k("lhs"), (*batch, m, k)),
+            Layout.contiguous(checked.out_dtype, (*batch, m, width)),
+        )
+    else:
+        lhs, out = _gathered(call.lhs, ids), Layout(checked.out_dtype, (WHOLE, Axis(1, width), Axis(1, 1)))
     problem = Problem(
-        batch, m, n, k,
-        lhs=_side(call.rows_by_k("lhs"), (*batch, m, k)),
-        rhs=_side(call.rows_by_k("rhs"), (*batch, n, k)),
-        out=Layout.contiguous(checked.out_dtype, out_shape),
-        sum_dtype=checked.sum_dtype,
-        epilogue_dtype=checked.epilogue_dtype,
-        alpha=term(call.epilogue.alpha, (*batch, m, n)),
-        bias=term(call.epilogue.bias, (*batch, m, n)),
-        residual=term(call.epilogue.residual, out_shape),
-        activation=call.epilogue.activation,
+        batch, m, n, k, lhs, _side(call.rows_by_k("rhs"), (*batch, n, k)), out, checked.sum_dtype,
+        checked.epilogue_dtype, term("alpha"), term("bias"), term("residual"), call.epilogue.activation,
     )  # fmt: skip
-    return _merge_batches(problem)
+    return _merge_batches(problem) if ids is None else replace(problem, grouping=Grouping("m", ids.dtype))
 
 
-def _grouped(call: Call, ids: Tensor, checked: CheckedCall) -> Problem:
-    """The lhs is described as `Operand.by_rows` lays it out, so that the layouts hold for any number of ids."""
-    batch, n, k, share = checked.batch, checked.n, checked.k, ids_per_row(call.lhs.data, ids)
+def _gathered(lhs: Operand, ids: Tensor) -> OperandLayout:
+    """As `Operand.with_own_rows` lays it out."""
+    data, scheme, share = lhs.data, lhs.scheme, ids_per_row(lhs.data, ids)
 
-    def by_rows(part: Tensor, covers: int) -> Layout:
+    def layout(part: Tensor, covers: int) -> Layout:
         width = part.shape[-1] if part.dim() else 1
-        along_k = Axis(covers, 1) if part is call.lhs.data or width > 1 else WHOLE
+        along_k = Axis(covers, 1) if part is data or width > 1 else WHOLE
         return Layout(part.dtype, (WHOLE, Axis(share or 1, width if share else 0), along_k))
 
-    def term(tensor: Tensor | None) -> Layout | None:
-        return None if tensor is None else _layout(tensor.unsqueeze(-2) if tensor.dim() else tensor, (*batch, 2, n))
-
-    (data, *factors), scheme = call.lhs.tensors, call.lhs.scheme
-    beside: Any = (by_rows(part, scheme.block[-1]) if scheme and part is not None else None for part in factors)
-    lhs = OperandLayout(by_rows(data, scheme.num_quants(data.dtype) if scheme else 1), *beside)
-    return Problem(
-        batch, checked.m, n, k,
-        lhs=lhs._replace(format=scheme.format if scheme else None),
-        rhs=_side(call.rows_by_k("rhs"), (*batch, n, k)),
-        out=Layout(checked.out_dtype, (WHOLE, Axis(1, checked.out_shape[-1]), Axis(1, 1))),
-        sum_dtype=checked.sum_dtype,
-        epilogue_dtype=checked.epilogue_dtype,
-        alpha=term(call.epilogue.alpha),
-        bias=term(call.epilogue.bias),
-        activation=call.epilogue.activation,
-        grouping=Grouping("m", ids.dtype),
-    )  # fmt: skip
+    if scheme is None:
+        return OperandLayout(layout(data, 1))
+    others = {name: layout(part, scheme.block[-1]) for name, part in lhs.others.items()}
+    return OperandLayout(layout(data, scheme.num_quants(data.dtype)), others, scheme.format)
 
 
 def outer_sums(lhs: Tensor, rhs: Tensor, experts: int, out_dtype: torch.dtype) -> Problem:
@@ -104,14 +87,14 @@ def dense_layout(tensor: Tensor, shape: tuple[int, ...]) -> Layout:
 
 
 def _side(operand: Operand, shape: tuple[int, ...]) -> OperandLayout:
-    (data, *factors), scheme = operand.tensors, operand.scheme
+    data, scheme = operand.data, operand.scheme
     layout = dense_layout(data, shape)
     if scheme is None:
         return OperandLayout(layout)
     axes, packed = list(layout.axes), scheme.packed_dim
     axes[packed] = Axis(scheme.num_quants(data.dtype), axes[packed].stride)
-    beside: Any = (None if part is None else _layout(part, shape, scheme.blocks(data.dim())) for part in factors)
-    return OperandLayout(layout._replace(axes=tuple(axes)), *beside)._replace(format=scheme.format, packed_axis=packed)
+    others = {name: _layout(part, shape, scheme.blocks(data.dim())) for name, part in operand.others.items()}
+    return OperandLayout(layout._replace(axes=tuple(axes)), others, scheme.format, packed)
 
 
 def _merge_batches(problem: Problem) -> Problem:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..call.activations import sums_per_output
-from ..call.call import NAMES, SIDES, SLOTS, TERMS
+from ..call.call import OPERAND_TENSORS, SIDES, SLOTS, TERMS
 from ..errors import InvalidInputError
 from ..quant.dtypes import dtype_name
 from ..quant.formats import Format
-from ..quant.operand import OPERAND_PARTS
+from ..quant.scales import SCALE_KINDS, ScaleKind
 
 MAX_EXTENT = 2**31 - 2**21  # indices are 32-bit, and the last K slice may reach 2**20 past the end
 ALIGNMENT = 16
@@ -58,15 +58,26 @@ class OperandLayout(NamedTuple):
     """One operand, seen as (*batch, rows, K)."""
 
     data: Layout
-    scale: Layout | None = None
-    zero: Layout | None = None
+    others: Mapping[str, Layout] = {}  # as in `Operand`
     format: Format | None = None
     packed_axis: int = -1
     virtual: Virtual | None = None
 
     def layouts(self) -> dict[str, Layout]:
         """The parts that are present."""
-        return {part: layout for part in OPERAND_PARTS if (layout := getattr(self, part))}
+        return {"data": self.data, **self.others}
+
+    @property
+    def scale(self) -> Layout | None:
+        return self.others.get("scale")
+
+    @property
+    def zero(self) -> Layout | None:
+        return self.others.get("zero")
+
+    @property
+    def scale_kind(self) -> ScaleKind | None:
+        return SCALE_KINDS[self.scale.dtype] if self.scale else None
 
     @property
     def num_quants(self) -> int:
@@ -88,7 +99,7 @@ class OperandLayout(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return self.data.dtype.itemsize * 8 // self.num_quants
+        return self.format.bits if self.format else 8 * self.data.dtype.itemsize
 
     @property
     def group(self) -> int:
@@ -168,13 +179,14 @@ class Problem:
         """Every tensor that is present, under the name of its argument."""
         found = {name: getattr(self, name) for name in (*TERMS, "out")}
         for side in SIDES:
-            found |= {getattr(NAMES[side], part): layout for part, layout in self.side(side).layouts().items()}
+            found |= {name: self.side(side).layouts().get(SLOTS[name].part) for name in OPERAND_TENSORS[side]}
         return {name: layout for name, layout in found.items() if layout is not None}
 
     def with_layouts(self, layouts: Mapping[str, Layout], **fields: Any) -> "Problem":
         for side in SIDES:
             parts = {SLOTS[name].part: layout for name, layout in layouts.items() if owner_of(name) == side}
-            fields[side] = self.side(side)._replace(**parts)  # type: ignore[arg-type]
+            parts = self.side(side).layouts() | parts
+            fields[side] = self.side(side)._replace(data=parts.pop("data"), others=parts)
         fields |= {name: layout for name, layout in layouts.items() if owner_of(name) == "epilogue"}
         return replace(self, **fields)
 

@@ -1,5 +1,7 @@
 """Classes of M. Every M of a class has one plan, so that a server neither plans nor compiles under load."""
 
+import functools
+
 from ..call.strategy import Strategy
 from ..integers import cdiv, ceil_power_of_two
 from .problem import MAX_EXTENT, Problem
@@ -7,6 +9,7 @@ from .problem import MAX_EXTENT, Problem
 INVARIANT_M = 64
 
 
+@functools.lru_cache(maxsize=4096)
 def class_of(m: int) -> int:
     """The largest M of its class: 1, 4, 8, … 256, 320, and then 384, 512, 768, 1024 and so on."""
     top = ceil_power_of_two(m)

@@ -6,9 +6,10 @@ FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 HALVES = (torch.float16, torch.bfloat16)
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
+INDICES = (torch.int32, torch.int64)
+WORDS = (torch.int32,)
 STORES = (torch.uint8, torch.int32)
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)  # a scale of either dtype is 2 ** (byte - 127), and 0xFF is NaN
-SCALES = (*FLOATS, torch.float8_e4m3fn, *E8M0)
 
 
 def wide(*dtypes: torch.dtype) -> torch.dtype:

@@ -1,15 +1,16 @@
 """Encoding in PyTorch operations, a slab at a time. Every tensor here is laid out as (*batch, free, K)."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .dtypes import E8M0, FLOATS, wide
-from .packing import pack
+from .dtypes import FLOATS, wide
+from .part_table import PARTS
 from .parts import Parts
-from .scales import decode_scale, largest_scale, round_scale_up
+from .recipe import Recipe
+from .scales import SCALE_KINDS, decode_scale, largest_scale, round_scale_up
 from .scheme import Scheme
 from .windows import Runs, Window, reduce_to, slab_size, windows
 
@@ -20,28 +21,9 @@ _SEARCH_RANGE_UNEVEN = (0.85, 1.5)
 _SEARCH_STEPS = 16
 
 
-class Recipe(NamedTuple):
-    """How to quantize."""
-
-    scheme: Scheme
-    store: torch.dtype
-    scale_dtype: torch.dtype
-    symmetric_range: bool = False
-    search: bool = False
-    merges_rows: bool = False  # the scales of all batches lie as those of one matrix would, so a product merges them
-    global_by_rows: bool = False  # so that no row bears on another
-
-    @property
-    def has_global_scale(self) -> bool:
-        """e4m3 spans too few powers of two to be a scale by itself."""
-        return self.scale_dtype == torch.float8_e4m3fn
-
-
 def allocate(x: Tensor, recipe: Recipe) -> Parts:
     """Uninitialized parts with the shapes, dtypes and strides that `encode` gives."""
     scheme = recipe.scheme
-    shape = list(x.shape)
-    shape[scheme.packed_dim] //= scheme.num_quants(recipe.store)
 
     def empty(shape: list[int] | tuple[int, ...], dtype: torch.dtype, along_free: bool) -> Tensor:
         if along_free and recipe.merges_rows and not scheme.mn:
@@ -50,30 +32,60 @@ def allocate(x: Tensor, recipe: Recipe) -> Parts:
             return x.new_empty((*shape[:-2], shape[-1], shape[-2]), dtype=dtype).mT
         return x.new_empty(shape, dtype=dtype)
 
-    blocks = scheme.scale_shape(x.shape)
-    return Parts(
-        empty(shape, recipe.store, scheme.mn),
-        empty(blocks, recipe.scale_dtype, True),
-        empty(blocks, torch.uint8, True) if scheme.format.has_zero else None,
-        x.new_empty((*x.shape[:-1], 1) if recipe.global_by_rows else (), dtype=torch.float32)
-        if recipe.has_global_scale
-        else None,
-        order=None,
-        scheme=scheme,
-        k_dim=-1,
-    )
+    def blank(name: str) -> Tensor:
+        dtype, shape = {"scale": recipe.scale_dtype, "zero": torch.uint8}.get(name, recipe.store), list(x.shape)
+        if PARTS[name].covers == "row":
+            return x.new_empty((*shape[:-1], 1) if recipe.global_for_each_row else (), dtype=torch.float32)
+        if PARTS[name].covers == "block":
+            return empty(scheme.scale_shape(shape), dtype, True)
+        shape[scheme.packed_dim] //= scheme.format.per_word(dtype, name)
+        return empty(shape, dtype, scheme.mn)
+
+    names = (*scheme.format.parts, *SCALE_KINDS[recipe.scale_dtype].needs)
+    return Parts({name: blank(name) for name in names}, scheme, k_dim=-1)
 
 
 def encode(x: Tensor, recipe: Recipe) -> Parts:
     """Quantizes without synchronizing. A block that holds NaN or inf gets a scale that is not finite."""
-    encoder = _Encoder(x, recipe)
-    scale, zero = encoder.best_scales()
-    codes = pack(encoder.codes(scale, zero), recipe.scheme.format.bits, recipe.scheme.packed_dim, recipe.store)
+    factors, scheme = choose_scales(x, recipe), recipe.scheme
+    found = factors | scheme.format.pack(round_codes(x, recipe, factors), scheme.packed_dim, recipe.store)
     result = allocate(x, recipe)
-    found: dict[str, Any] = {"codes": codes, "scale": scale, "zero": zero, "global_scale": encoder.global_scale}
-    for name, target in result.tensors().items():
+    for name, target in result.tensors.items():
         target.copy_(found[name])
     return result
+
+
+def choose_scales(x: Tensor, recipe: Recipe) -> dict[str, Tensor]:
+    """The scales, and the zeros and the global scale if there are any, by their names."""
+    chooser = _Chooser(x, recipe)
+    found = zip(("scale", "zero", "global_scale"), (*chooser.best(), chooser.global_scale), strict=True)
+    return {name: part for name, part in found if part is not None}
+
+
+def round_codes(x: Tensor, recipe: Recipe, factors: Mapping[str, Tensor]) -> Tensor:
+    """The nearest codes under those factors, one a byte."""
+    format, dtype, zero = recipe.scheme.format, wide(x.dtype), factors.get("zero")
+    step = _step(factors["scale"], factors.get("global_scale"), dtype)
+    reach = step.new_full((), torch.finfo(x.dtype).max) / step.abs()  # no code may decode to inf
+    lowest, highest = format.within(-reach, reach)
+    codes = x.new_empty(x.shape, dtype=torch.uint8)
+    for window, runs, values in _slabs(x, recipe.scheme):
+        zeros = None if zero is None else runs.select(zero).to(dtype)
+        scaled = (values / runs.select(step)).clamp_(runs.select(lowest), runs.select(highest))
+        runs.split(codes[window]).copy_(format.encode(scaled, zeros, recipe.symmetric_range))
+    return codes
+
+
+def _slabs(x: Tensor, scheme: Scheme) -> Iterator[tuple[Window, Runs, Tensor]]:
+    blocks = scheme.blocks(x.dim())
+    for window in windows(x.shape, slab_size(x.device), blocks):
+        runs = Runs(window, blocks)
+        yield window, runs, runs.split(x[window].to(wide(x.dtype)))
+
+
+def _step(scale: Tensor, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    step = decode_scale(scale, dtype)
+    return step if global_scale is None else step * global_scale
 
 
 class _Candidate(NamedTuple):
@@ -94,32 +106,26 @@ class _Fit(NamedTuple):
         return _Fit(torch.where(better, new.scale, self.scale), zero, torch.where(better, new.errors, self.errors))
 
 
-class _Encoder:
+class _Chooser:
     def __init__(self, x: Tensor, recipe: Recipe) -> None:
         self.x, self.recipe, self.format = x, recipe, recipe.scheme.format
-        self.dtype = wide(x.dtype)
+        self.dtype, self.kind = wide(x.dtype), SCALE_KINDS[recipe.scale_dtype]
         self.bottom, self.top = self.format.range(recipe.symmetric_range)
         self.low, self.high = self._ranges()
         self.global_scale: Tensor | None = None
-        if recipe.has_global_scale:
+        if "global_scale" in self.kind.needs:
             wanted = self._wanted(_Candidate())
-            if recipe.global_by_rows:
+            if recipe.global_for_each_row:
                 largest = wanted.amax(-1, keepdim=True) if wanted.numel() else wanted.new_ones((*x.shape[:-1], 1))
             else:
                 largest = wanted.amax() if wanted.numel() else wanted.new_ones(())
             self.global_scale = round_scale_up(largest / torch.finfo(recipe.scale_dtype).max, torch.float32)
 
-    def _slabs(self) -> Iterator[tuple[Window, Runs, Tensor]]:
-        blocks = self.recipe.scheme.blocks(self.x.dim())
-        for window in windows(self.x.shape, slab_size(self.x.device), blocks):
-            runs = Runs(window, blocks)
-            yield window, runs, runs.split(self.x[window].to(self.dtype))
-
     def _ranges(self) -> tuple[Tensor, Tensor]:
         shape = self.recipe.scheme.scale_shape(self.x.shape)
         start = torch.inf if self.x.numel() else 0.0
         low, high = (self.x.new_full(shape, value, dtype=self.dtype) for value in (start, -start))
-        for _, runs, values in self._slabs():
+        for _, runs, values in _slabs(self.x, self.recipe.scheme):
             lows, highs = runs.select(low), runs.select(high)
             lows.copy_(torch.minimum(lows, reduce_to(lows.shape, values, torch.amin)))
             highs.copy_(torch.maximum(highs, reduce_to(highs.shape, values, torch.amax)))
@@ -140,11 +146,11 @@ class _Encoder:
         return torch.maximum(divide(high, self.top + candidate.overhang), divide(low, self.bottom - candidate.overhang))
 
     def _plain_candidates(self) -> list[_Candidate]:
-        overhangs = self.format.overhangs(self.recipe.symmetric_range, self.recipe.scale_dtype in E8M0)
+        overhangs = self.format.overhangs(self.recipe.symmetric_range, self.kind.is_power_of_two)
         return [_Candidate(overhang=overhang) for overhang in (0.0, *overhangs)]
 
     def _searched_candidates(self) -> Iterator[_Candidate]:
-        first, last = _SEARCH_RANGES[self.format.bits] if self.format.is_integer else _SEARCH_RANGE_UNEVEN
+        first, last = _SEARCH_RANGES[self.format.planes["codes"]] if self.format.is_integer else _SEARCH_RANGE_UNEVEN
         lopsided = self.format.is_lopsided(self.recipe.symmetric_range)
         for step in range(_SEARCH_STEPS):
             factor = first + (last - first) * step / (_SEARCH_STEPS - 1)
@@ -153,7 +159,7 @@ class _Encoder:
                 yield _Candidate(factor, mirrored=True)
 
     def _scales(self, candidate: _Candidate) -> tuple[Tensor, Tensor | None]:
-        wanted, dtype, unit = self._wanted(candidate), self.recipe.scale_dtype, self.format.unit
+        wanted, dtype, constant = self._wanted(candidate), self.recipe.scale_dtype, self.format.constant
         is_constant = (self.low == self.high) & (self.high.abs() <= torch.finfo(dtype).max) if dtype in FLOATS else None
         if self.global_scale is not None:
             wanted = wanted / self.global_scale
@@ -165,16 +171,15 @@ class _Encoder:
         scale = round_scale_up(wanted, dtype)
         if not self.format.has_zero:
             scale = -scale if candidate.mirrored else scale
-            if unit is not None and is_constant is not None:
-                scale = torch.where(is_constant, (self.high / unit).to(dtype), scale)
+            if constant is not None and is_constant is not None:
+                scale = torch.where(is_constant, (self.high / constant).to(dtype), scale)
             return scale, None
         return scale, (self.low * -candidate.factor / self._step(scale)).round_().clamp_(0, self.top).to(torch.uint8)
 
     def _step(self, scale: Tensor) -> Tensor:
-        step = decode_scale(scale, self.dtype)
-        return step if self.global_scale is None else step * self.global_scale
+        return _step(scale, self.global_scale, self.dtype)
 
-    def best_scales(self) -> tuple[Tensor, Tensor | None]:
+    def best(self) -> tuple[Tensor, Tensor | None]:
         """Each block's best candidate, and the first of equals."""
         first, *others = self._plain_candidates()
         scale, zero = self._scales(first)
@@ -200,7 +205,7 @@ class _Encoder:
         """Each block's sum of squared errors and, for the search, of their squares. `unit` keeps them in range."""
         step = self._step(scale)
         errors = step.new_zeros((1 + self.recipe.search, *step.shape))
-        for _, runs, values in self._slabs():
+        for _, runs, values in _slabs(self.x, self.recipe.scheme):
             scaled = values / runs.select(step)
             zeros = None if zero is None else runs.select(zero).to(self.dtype)
             powers = self.format.round(scaled.clone(), zeros, self.recipe.symmetric_range).sub_(scaled)
@@ -210,15 +215,3 @@ class _Encoder:
         for target in errors:
             target *= ratio.square_()
         return errors
-
-    def codes(self, scale: Tensor, zero: Tensor | None) -> Tensor:
-        step = self._step(scale)
-        reach = step.new_full((), torch.finfo(self.x.dtype).max) / step.abs()  # no code may decode to inf
-        lowest, highest = self.format.within(-reach, reach)
-        codes = self.x.new_empty(self.x.shape, dtype=torch.uint8)
-        for window, runs, values in self._slabs():
-            zeros = None if zero is None else runs.select(zero).to(self.dtype)
-            scaled = (values / runs.select(step)).clamp_(runs.select(lowest), runs.select(highest))
-            rounded = self.format.encode(scaled, zeros, self.recipe.symmetric_range)
-            runs.split(codes[window]).copy_(rounded)
-        return codes

@@ -6,13 +6,17 @@ Each backend has one table from a kind to its decoder.
 import abc
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from .packing import unpack
+from .packing import pack, unpack
+from .part_table import PLANES
+
+_PLANE_BITS = {3: (2, 1), 5: (4, 1), 6: (4, 2)}  # from the low bits up, as ggml splits them
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,48 @@ class Format(abc.ABC):
     has_zero: ClassVar[bool] = False  # a zero point
     is_integer: ClassVar[bool] = False
 
+    @property
+    def planes(self) -> dict[str, int]:
+        """The parts that hold its codes, each with its share of a code's bits."""
+        return dict(zip(PLANES, _PLANE_BITS.get(self.bits, (self.bits,)), strict=False))
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """Those that decoding needs."""
+        return (*self.planes, "scale", "zero") if self.has_zero else (*self.planes, "scale")
+
+    def per_word(self, store: torch.dtype, plane: str = "codes") -> int:
+        """How many values one word of a plane covers."""
+        return 8 * store.itemsize // self.planes[plane]
+
+    def per_unit(self, store: torch.dtype) -> int:
+        """The fewest values that fill whole words of every plane."""
+        return max(self.per_word(store, plane) for plane in self.planes)
+
+    def pack(self, codes: Tensor, dim: int = -1, store: torch.dtype = torch.uint8) -> dict[str, Tensor]:
+        """The planes of one-byte codes, of which `dim` has whole units."""
+        planes, shift = {}, 0
+        for plane, bits in self.planes.items():
+            planes[plane] = pack(codes >> shift if shift else codes, bits, dim, store)
+            shift += bits
+        return planes
+
+    def unpack(self, planes: Mapping[str, Tensor], dim: int) -> Tensor:
+        """One byte for each code: int8 for a signed integer, else uint8. It may be a view."""
+        is_signed = isinstance(self, Signed)
+        if len(self.planes) == 1:
+            return unpack(planes["codes"], self.bits, dim, is_signed)
+        low, high = (unpack(planes[plane], bits, dim) for plane, bits in self.planes.items())
+        codes, sign = low | high << self.planes["codes"], 1 << self.bits - 1
+        return (codes ^ sign).view(torch.int8) - sign if is_signed else codes
+
     @abc.abstractmethod
     def range(self, symmetric: bool = False) -> tuple[float, float]:
         """The least and the greatest value that quantizing gives a code."""
 
     @abc.abstractmethod
-    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        """The number that each code stands for, as a new tensor. Codes are packed along `dim`."""
+    def decode(self, codes: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        """The number that each unpacked code stands for, as a new tensor. They were packed along `dim`."""
 
     @abc.abstractmethod
     def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
@@ -48,7 +87,7 @@ class Format(abc.ABC):
         """The least and the greatest value in a range that holds some, less the zero point."""
         if self.is_integer:
             return low.ceil(), high.floor()
-        values = self.decode(torch.arange(256, dtype=torch.uint8, device=low.device), 0, low.dtype)
+        values = self.decode(torch.arange(2**self.bits, dtype=torch.uint8, device=low.device), 0, low.dtype)
         values = values.nan_to_num_(0, 0, 0).sort().values
         first, last = (
             torch.bucketize(low.contiguous(), values),
@@ -70,7 +109,7 @@ class Format(abc.ABC):
         return any(math.frexp(value)[0] * 2**8 % 1 for value in self.table)
 
     @property
-    def unit(self) -> float | None:
+    def constant(self) -> float | None:
         """None if it has codes for 1, 0 and -1. Else the value for a constant block, a power of 2 if it has one."""
         if not self.table or {1, 0, -1} <= set(self.table):
             return None
@@ -88,8 +127,8 @@ class Signed(Format):
         top = 2 ** (self.bits - 1) - 1
         return -top if symmetric else -top - 1, top
 
-    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        return unpack(words, self.bits, dim, signed=True).to(dtype)
+    def decode(self, codes: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        return codes.to(dtype)
 
     def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         return self.round(scaled, zero, symmetric).to(torch.int8).view(torch.uint8)
@@ -111,8 +150,8 @@ class Unsigned(Format):
     def range(self, symmetric: bool = False) -> tuple[float, float]:
         return 0, 2**self.bits - 1
 
-    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        return unpack(words, self.bits, dim).to(dtype)
+    def decode(self, codes: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        return codes.to(dtype)
 
     def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         return self._codes(scaled, zero).to(torch.uint8)
@@ -138,8 +177,7 @@ class Float(Format):
     def range(self, symmetric: bool = False) -> tuple[float, float]:
         return torch.finfo(self.dtype).min, torch.finfo(self.dtype).max
 
-    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        codes = unpack(words, self.bits, dim)
+    def decode(self, codes: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
         if not codes.is_cpu:
             return codes.view(self.dtype).to(dtype)
         table = torch.arange(256, dtype=torch.uint8, device="cpu").view(self.dtype).to(dtype)  # beats ATen's cast
@@ -153,16 +191,16 @@ class Float(Format):
 
 
 class LookUp(Format):
-    """Any 16 values."""
+    """Any value for each code."""
 
     kind = "table"
 
     def range(self, symmetric: bool = False) -> tuple[float, float]:
         return min(self.table), max(self.table)
 
-    def decode(self, words: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        table = torch.tensor(self.table, dtype=dtype, device=words.device)
-        return _look_up(table, unpack(words, self.bits, dim), dim)
+    def decode(self, codes: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        table = torch.tensor(self.table, dtype=dtype, device=codes.device)
+        return _look_up(table, codes, dim)
 
     def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         codes, index = self._nearest(scaled)

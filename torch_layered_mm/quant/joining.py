@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .packing import pack
-from .parts import COVERS, FACTORS, Parts, refusal, same_values
+from .part_table import PARTS, covering
+from .parts import Parts, refusal, same_values
 from .scales import decode_scale
 from .scheme import Scheme
 
@@ -25,12 +25,10 @@ def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
         raise refusal("K is stored in an order of its own, so it can't be joined")
 
     def shared(name: str) -> bool:
-        return all(same_values(getattr(first, name), getattr(piece, name)) for piece in pieces[1:])
+        return all(same_values(first.tensors.get(name), piece.tensors.get(name)) for piece in pieces[1:])
 
     block = first.blocks[axis]
-    if block == 0 and not all(
-        shared(name) for name in COVERS if COVERS[name] == "block"
-    ):  # each piece brings a block of its own
+    if block == 0 and not all(map(shared, covering("block"))):  # each piece brings a block of its own
         if all(size == sizes[0] for size in sizes[:-1]) and sizes[-1] <= sizes[0]:
             pieces = [piece.with_block(axis, sizes[0]) for piece in pieces]
         elif axis != first.k_axis:
@@ -42,23 +40,20 @@ def concatenated(pieces: Sequence[Parts], axis: int) -> Parts:
         raise refusal(f"pieces of sizes {sizes} along dim {axis} would split a group of {block} of {first.scheme}")
 
     joined = {}
-    for name in ("codes", *FACTORS):
-        part = getattr(first, name)
-        if part is None:
-            continue
-        is_one_for_all = not first.unit(name, axis)
-        if COVERS[name] == "row" and is_one_for_all and not shared(name):
+    for name, part in first.tensors.items():
+        is_one_for_all = PARTS[name].covers == "position" or not first.covers(name, axis)
+        if PARTS[name].covers == "row" and is_one_for_all and not shared(name):
             raise refusal("pieces with different global scales can't be joined along K")
-        if is_one_for_all or (COVERS[name] == "row" and part.dim() == 0 and shared(name)):
+        if is_one_for_all or (PARTS[name].covers == "row" and part.dim() == 0 and shared(name)):
             joined[name] = part.clone()
             continue
-        parts = [piece.lift(getattr(piece, name)) for piece in pieces]
+        parts = [piece.lift(piece.tensors[name]) for piece in pieces]
         shape = list(torch.broadcast_shapes(*((*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in parts)))
         for at, piece in enumerate(pieces):
             shape[axis] = piece.extents(name, piece.shape)[axis]
             parts[at] = parts[at].expand(shape)
         joined[name] = torch.cat(parts, axis)
-    return first._replace(**joined, order=None if first.order is None else first.order.clone()).in_fast_layout()
+    return first._replace(tensors=joined).in_fast_layout()
 
 
 def joinable(pieces: Sequence[Parts]) -> list[Parts] | None:
@@ -66,7 +61,7 @@ def joinable(pieces: Sequence[Parts]) -> list[Parts] | None:
 
     None if they have no scheme in common.
     """
-    kinds = {(piece.scheme, *(part.dtype for part in piece.tensors().values())) for piece in pieces}
+    kinds = {(piece.scheme, *(part.dtype for part in piece.tensors.values())) for piece in pieces}
     if len(kinds) > 1:
         if not all(map(_counts_steps, pieces)):
             return None
@@ -93,11 +88,12 @@ def _as_unsigned(pieces: Sequence[Parts]) -> list[Parts]:
     def widened(piece: Parts) -> Parts:
         format, k = piece.scheme.format, piece.shape[-1]
         step, lowest = 0.5 if any(value % 1 for value in format.table) else 1, format.range()[0]
-        codes = format.decode(piece.codes, piece.rank - 1, torch.float16).sub_(lowest).div_(step).to(torch.uint8)
+        values = format.decode(format.unpack(piece.tensors, piece.rank - 1), piece.rank - 1, torch.float16)
+        codes = values.sub_(lowest).div_(step).to(torch.uint8)
         groups = torch.arange(0, k, scheme.block[1] or k, device=codes.device) // (piece.blocks[-1] or k)
         scale = decode_scale(piece.scale, torch.float32) * step
         zero = torch.full_like(scale, -lowest / step) + (0 if piece.zero is None else piece.zero)
-        return Parts(pack(codes, bits), scale[..., groups], zero[..., groups], None, None, scheme, -1)
+        return Parts({**scheme.format.pack(codes), "scale": scale[..., groups], "zero": zero[..., groups]}, scheme, -1)
 
     return [widened(piece) for piece in pieces]
 
@@ -105,7 +101,7 @@ def _as_unsigned(pieces: Sequence[Parts]) -> list[Parts]:
 def _check_alike(first: Parts, other: Parts, axis: int) -> None:
     def describe(parts: Parts) -> str:
         sizes = tuple("*" if at == axis else size for at, size in enumerate(parts.shape))
-        dtypes = ", ".join(f"{name} {part.dtype}" for name, part in parts.tensors().items())
+        dtypes = ", ".join(f"{name} {part.dtype}" for name, part in parts.tensors.items())
         return f"{dataclasses.replace(parts.scheme, preset=None)} along dim {parts.k_dim}, of shape {sizes} ({dtypes})"
 
     if describe(first) != describe(other):

@@ -1,43 +1,35 @@
 """`Operand`: one side of a product, and its decoding in PyTorch operations."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..integers import cdiv
-from .dtypes import E8M0
-from .scales import decode_scale
+from .part_table import PARTS
+from .scales import as_stored, decode_scale
 from .scheme import Scheme
 from .windows import Runs, Window, whole
-
-OPERAND_PARTS = ("data", "scale", "zero")
 
 
 class Operand(NamedTuple):
     """A dense one has only `data`. The methods that speak of axes take the parts as (*batch, free, K), at one rank."""
 
-    data: Tensor
-    scale: Tensor | None = None
-    zero: Tensor | None = None
-    spelling: str | None = None  # the scheme as text, which is how the operator takes it and a tracer can follow it
+    data: Tensor  # the values, or the codes
+    scheme_text: str | None = None  # as the operator takes the scheme, and a tracer can follow it
+    others: Mapping[str, Tensor] = {}  # the parts besides the codes, by their names
 
     @property
     def scheme(self) -> Scheme | None:
-        return None if self.spelling is None else Scheme.parse(self.spelling)
+        return None if self.scheme_text is None else Scheme.parse(self.scheme_text)
 
     @property
     def is_dense(self) -> bool:
-        return self.spelling is None
-
-    @property
-    def tensors(self) -> tuple[Any, ...]:
-        return self.data, self.scale, self.zero
+        return self.scheme_text is None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Operand":
-        parts: list[Any] = [None if part is None else function(part) for part in self.tensors]
-        return Operand(*parts, spelling=self.spelling)  # type: ignore[misc]
+        return Operand(function(self.data), self.scheme_text, {name: function(x) for name, x in self.others.items()})
 
     def at_rank(self, rank: int) -> "Operand":
         """Views with leading dimensions of 1."""
@@ -53,59 +45,55 @@ class Operand(NamedTuple):
 
     def transposed(self) -> "Operand":
         """Views of the same data, with the free axis as the one to contract."""
-        return self.map(lambda part: part.mT)._replace(spelling=str(self.scheme.transposed()) if self.scheme else None)
+        scheme = self.scheme
+        return self.map(lambda part: part.mT)._replace(scheme_text=str(scheme.transposed()) if scheme else None)
 
-    def by_rows(self) -> "Operand":
-        """With contiguous, aligned parts, and a scale and a zero for each row. It is not packed along the rows."""
+    def with_own_rows(self) -> "Operand":
+        """With contiguous parts, each of which has a row for every row. It is not packed along the rows."""
         rows, scheme = self.data.shape[:-1], self.scheme
         if scheme is None:
-            return Operand(_packed_tight(self.data))
+            return Operand(self.data.contiguous())
 
-        def for_each_row(part: Tensor | None) -> Tensor | None:
-            if part is None:
-                return None
+        def for_each_row(name: str, part: Tensor) -> Tensor:
             part = part[(None,) * (len(rows) + 1 - part.dim())]
             for axis, block in enumerate(scheme.blocks(len(rows) + 1)[: len(rows)]):
-                if block > 1 and part.shape[axis] > 1:
+                if PARTS[name].covers == "block" and block > 1 and part.shape[axis] > 1:
                     part = part.repeat_interleave(block, axis).narrow(axis, 0, rows[axis])
-            return _packed_tight(part.expand(*rows, -1))
+            return part.expand(*rows, -1).contiguous()
 
-        spelling = str(Scheme(scheme.value, (1, scheme.block[-1])))
-        return Operand(_packed_tight(self.data), for_each_row(self.scale), for_each_row(self.zero), spelling)
+        others = {name: for_each_row(name, part) for name, part in self.others.items()}
+        return Operand(self.data.contiguous(), str(Scheme(scheme.value, (1, scheme.block[-1]))), others)
 
     def matrix(self, index: int) -> "Operand":
         """Views of one matrix of an operand with one batch axis."""
         if (scheme := self.scheme) is None:
             return Operand(self.data[index])
-        block = scheme.blocks(3)[0]
-        factors = self.map(lambda part: part[index // block if block and len(part) > 1 else 0])
-        return factors._replace(data=self.data[index], spelling=str(Scheme(scheme.value, scheme.block[-2:], scheme.mn)))
+        places = {"word": index, "block": index // block if (block := scheme.blocks(3)[0]) else 0}
+        others = {name: x[places[PARTS[name].covers] if len(x) > 1 else 0] for name, x in self.others.items()}
+        return Operand(self.data[index], str(Scheme(scheme.value, scheme.block[-2:], scheme.mn)), others)
 
     def dequantize(self, dtype: torch.dtype, window: Window | None = None) -> Tensor:
         """(code - zero) * scale as a new tensor, computed in `dtype`: of the whole operand, or of any window of it."""
-        scheme, scale = self.scheme, self.scale
-        assert scheme is not None and scale is not None
+        scheme = self.scheme
+        assert scheme is not None
         window = window or whole(self.shape)
-        values = _decode_codes(self.data, scheme, dtype, window)
+        values = _decode_codes({"codes": self.data, **self.others}, scheme, dtype, window)
         if values.numel() == 0:
             return values
         runs = Runs(window, scheme.blocks(self.data.dim()))
         split = runs.split(values)
-        if self.zero is not None:
-            split.sub_(runs.select(self.zero).to(dtype))
-        split.mul_(decode_scale(runs.select(scale.view(torch.uint8) if scale.dtype in E8M0 else scale), dtype))
+        if "zero" in self.others:
+            split.sub_(runs.select(self.others["zero"]).to(dtype))
+        split.mul_(decode_scale(runs.select(as_stored(self.others["scale"])), dtype))
         return values
 
 
-def _packed_tight(part: Tensor) -> Tensor:
-    is_tight = part.is_contiguous() and not part.data_ptr() & 15
-    return part if is_tight else part.clone(memory_format=torch.contiguous_format)
-
-
-def _decode_codes(codes: Tensor, scheme: Scheme, dtype: torch.dtype, window: Window) -> Tensor:
-    dim = codes.dim() + scheme.packed_dim
-    count, span = scheme.num_quants(codes.dtype), window[dim]
-    words = slice(span.start // count, cdiv(span.stop, count))
-    values = scheme.format.decode(codes[(*window[:dim], words, *window[dim + 1 :])], dim, dtype)
-    length = span.stop - span.start
-    return values if values.shape[dim] == length else values.narrow(dim, span.start % count, length)
+def _decode_codes(parts: Mapping[str, Tensor], scheme: Scheme, dtype: torch.dtype, window: Window) -> Tensor:
+    format, store, dim = scheme.format, parts["codes"].dtype, parts["codes"].dim() + scheme.packed_dim
+    unit, span, planes = format.per_unit(store), window[dim], {}
+    for plane in format.planes:
+        words = unit // format.per_word(store, plane)
+        units = slice(span.start // unit * words, cdiv(span.stop, unit) * words)
+        planes[plane] = parts[plane][(*window[:dim], units, *window[dim + 1 :])]
+    values, length = format.decode(format.unpack(planes, dim), dim, dtype), span.stop - span.start
+    return values if values.shape[dim] == length else values.narrow(dim, span.start % unit, length)

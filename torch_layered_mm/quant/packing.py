@@ -23,11 +23,14 @@ def unpack(words: Tensor, bits: int, dim: int = -1, signed: bool = False) -> Ten
         wide = packed.to(torch.int16, memory_format=torch.contiguous_format).mul_(16)
         shifts = wide.new_full(wide.shape[-1:], 4)
         codes = _reinterpret(wide, byte, -1).bitwise_right_shift_(shifts.view(byte))
-    else:
+    elif bits == 2:
         wide = packed.view(torch.uint8).to(torch.int32, memory_format=torch.contiguous_format)
         wide = (wide | wide << 12) & 0x000F000F
         codes = _reinterpret((wide | wide << 6) & 0x03030303, byte, -1)
         codes = (codes ^ 2) - 2 if signed else codes
+    else:
+        assert bits == 1 and not signed, "other widths are planes of these"
+        codes = (packed.unsqueeze(-1) >> torch.arange(8, dtype=byte, device=packed.device) & 1).flatten(-2)
     return codes.movedim(-1, dim)
 
 
@@ -35,6 +38,7 @@ def pack(codes: Tensor, bits: int, dim: int = -1, store: torch.dtype = torch.uin
     """Packs the low bits of one-byte codes along `dim`, whose size is a whole number of words."""
     packed = codes.view(torch.uint8)
     if bits < 8:
+        assert 8 % bits == 0, "other widths are planes of these"
         count = 8 // bits
         fields, mask = packed.movedim(dim, -1).unflatten(-1, (codes.shape[dim] // count, count)), (1 << bits) - 1
         packed = fields[..., 0] & mask

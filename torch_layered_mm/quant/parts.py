@@ -1,8 +1,8 @@
 """The parts of a quantized tensor, and what can be done to them without decoding a value."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +13,9 @@ from ..torch_private import is_tracing
 from .dtypes import wide
 from .operand import Operand
 from .packing import pack, unpack
+from .part_table import OPERAND_PARTS, PARTS
 from .scheme import Scheme
 from .windows import Window, broadcast, slab_size, whole, windows
-
-# What one element of each part covers: a word of values, a scale's block, all of a row's K, or one position of K.
-COVERS = {"codes": "word", "scale": "block", "zero": "block", "global_scale": "row", "order": "position"}
-PART_NAMES = tuple(COVERS)
-FACTORS = tuple(name for name in COVERS if COVERS[name] in ("block", "row"))  # these may broadcast, and be trained
 
 
 def other_dim(dim: int) -> int:
@@ -34,16 +30,32 @@ def refusal(what: str) -> InvalidInputError:
 class Parts(NamedTuple):
     """Every part has the tensor's own order of axes. `k_dim`, -1 or -2, is the axis that the scheme calls K."""
 
-    codes: Tensor
-    scale: Tensor
-    zero: Tensor | None
-    global_scale: Tensor | None
-    order: Tensor | None
+    tensors: Mapping[str, Tensor]  # those that are present, by their names in `PARTS`
     scheme: Scheme
     k_dim: int
     # In a view: the parts that also serve values outside it, and whether its parts had to be copied.
     shared: frozenset[str] = frozenset()
     is_snapshot: bool = False
+
+    @property
+    def codes(self) -> Tensor:
+        return self.tensors["codes"]
+
+    @property
+    def scale(self) -> Tensor:
+        return self.tensors["scale"]
+
+    @property
+    def zero(self) -> Tensor | None:
+        return self.tensors.get("zero")
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        return self.tensors.get("global_scale")
+
+    @property
+    def order(self) -> Tensor | None:
+        return self.tensors.get("order")
 
     @property
     def rank(self) -> int:
@@ -55,7 +67,7 @@ class Parts(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(size * self.per_word(axis) for axis, size in enumerate(self.codes.shape))
+        return tuple(size * self.covers("codes", axis) for axis, size in enumerate(self.codes.shape))
 
     @property
     def blocks(self) -> tuple[int, ...]:
@@ -64,12 +76,17 @@ class Parts(NamedTuple):
 
     @property
     def operand(self) -> Operand:
-        """What the operator takes of it."""
-        return Operand(self.codes, self.scale, self.zero, str(self.scheme))
+        """What a kernel reads of it."""
+        others = {name: self.tensors[name] for name in OPERAND_PARTS[1:] if name in self.tensors}
+        return Operand(self.codes, str(self.scheme), others)
 
-    def per_word(self, axis: int) -> int:
-        packed = self.rank + (other_dim(self.k_dim) if self.scheme.mn else self.k_dim)
-        return self.scheme.num_quants(self.codes.dtype) if axis == packed else 1
+    @property
+    def packed_axis(self) -> int:
+        return self.rank + (other_dim(self.k_dim) if self.scheme.mn else self.k_dim)
+
+    def per_unit(self, axis: int) -> int:
+        """The fewest positions of an axis that fill whole words."""
+        return self.scheme.format.per_unit(self.codes.dtype) if axis == self.packed_axis else 1
 
     def _swap(self, sizes: Sequence[int]) -> tuple[int, ...]:
         return tuple(sizes) if self.k_dim == -1 else (*sizes[:-2], sizes[-1], sizes[-2])
@@ -86,20 +103,20 @@ class Parts(NamedTuple):
     def with_block(self, axis: int, block: int) -> "Parts":
         return self.with_blocks((*self.blocks[:axis], block, *self.blocks[axis + 1 :]))
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Those that are present, by name."""
-        return {name: part for name in PART_NAMES if (part := getattr(self, name)) is not None}
+    def with_tensors(self, **changed: Tensor | None) -> "Parts":
+        """None removes a part."""
+        merged = {**self.tensors, **changed}
+        return self._replace(tensors={name: part for name in PARTS if (part := merged.get(name)) is not None})
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Parts":
         """Applies a function to every tensor."""
-        mapped: dict[str, Any] = {name: function(part) for name, part in self.tensors().items()}
-        return self._replace(**mapped)
+        return self._replace(tensors={name: function(part) for name, part in self.tensors.items()})
 
     def map_axes(self, function: Callable[[str, Tensor], Tensor]) -> "Parts":
         """Applies a function to each part that has the tensor's axes, with its name, at the tensor's rank."""
-        shaped = {name: part for name, part in self.tensors().items() if part is not self.order and part.dim() > 0}
-        mapped: dict[str, Any] = {name: function(name, self.lift(part)) for name, part in shaped.items()}
-        return self._replace(**mapped)
+        return self.with_tensors(
+            **{name: function(name, self.lift(x)) for name, x in self.tensors.items() if _has_axes(name, x)}
+        )
 
     def lift(self, part: Tensor) -> Tensor:
         return part if part.dim() == self.rank else part[(None,) * (self.rank - part.dim())]
@@ -109,7 +126,7 @@ class Parts(NamedTuple):
 
     def narrowed(self, axis: int, start: int, stop: int) -> "Parts":
         """Views of a range of an axis. The cuts lie between blocks and between words."""
-        size, block, per_word = self.shape[axis], self.blocks[axis], self.per_word(axis)
+        size, block, per_word = self.shape[axis], self.blocks[axis], self.per_unit(axis)
         if start == 0 and stop == size:
             return self
         if axis == self.k_axis and self.order is not None:
@@ -122,15 +139,15 @@ class Parts(NamedTuple):
         cut_parts = set()
 
         def narrow(name: str, part: Tensor) -> Tensor:
-            unit = self.unit(name, axis)
-            if not unit or (part.shape[axis] == 1 and name in FACTORS and (start < stop or size > unit)):
+            unit = self.covers(name, axis)
+            if not unit or (part.shape[axis] == 1 and PARTS[name].is_factor and (start < stop or size > unit)):
                 return part
             if part.stride(axis):
                 cut_parts.add(name)
             first, last = cdiv(start, unit), cdiv(stop, unit)
             return part.narrow(axis, first, last - first)
 
-        result = self.map_axes(narrow)._sharing(self.tensors().keys() - cut_parts)
+        result = self.map_axes(narrow)._sharing(self.tensors.keys() - cut_parts)
         return result.with_exact_scale() if start == stop else result
 
     def selected(self, axis: int, index: int) -> "Parts":
@@ -138,33 +155,34 @@ class Parts(NamedTuple):
         own = set()
 
         def select(name: str, part: Tensor) -> Tensor:
-            unit = self.unit(name, axis)
+            unit = self.covers(name, axis)
             if unit == 1 and part.shape[axis] > 1 and part.stride(axis):
                 own.add(name)
             return part.select(axis, index // unit if part.shape[axis] > 1 else 0)
 
         result = self.map_axes(select)
-        result = result._sharing(self.tensors().keys() - own) if self.shape[axis] > 1 else result
+        result = result._sharing(self.tensors.keys() - own) if self.shape[axis] > 1 else result
         blocks = self.blocks[:axis] + self.blocks[axis + 1 :]
         return (result._replace(k_dim=-1) if self.rank == 2 else result).with_blocks(blocks)
 
     def _sharing(self, names: Iterable[str]) -> "Parts":
         return self._replace(shared=self.shared.union(names))
 
-    def unit(self, name: str, axis: int) -> int:
+    def covers(self, name: str, axis: int) -> int:
         """How many positions of an axis one element of a part covers, or 0 for all."""
-        units = {"word": self.per_word(axis), "block": self.blocks[axis], "row": int(axis != self.k_axis)}
-        return units[COVERS[name]]
+        if PARTS[name].covers == "word":
+            return self.scheme.format.per_word(self.codes.dtype, name) if axis == self.packed_axis else 1
+        return self.blocks[axis] if PARTS[name].covers == "block" else int(axis != self.k_axis)
 
     def extents(self, name: str, shape: Sequence[int]) -> list[int]:
         """The sizes of a part, when it isn't broadcast, for values of this shape."""
-        return [block_count(size, self.unit(name, axis)) for axis, size in enumerate(shape)]
+        return [block_count(size, self.covers(name, axis)) for axis, size in enumerate(shape)]
 
     def with_exact_scale(self) -> "Parts":
         """Scales may broadcast along batch axes only."""
         matrix = self.extents("scale", self.shape)[-2:]
         scale = self.lift(self.scale)
-        return self._replace(scale=scale.expand(*scale.shape[:-2], *matrix))
+        return self.with_tensors(scale=scale.expand(*scale.shape[:-2], *matrix))
 
     def refined(self, axis: int) -> "Parts":
         """The same values, with a scale for each position of an axis."""
@@ -173,7 +191,7 @@ class Parts(NamedTuple):
             return self
 
         def repeat(name: str, part: Tensor) -> Tensor:
-            if COVERS[name] != "block" or part.shape[axis] == 1:
+            if PARTS[name].covers != "block" or part.shape[axis] == 1:
                 return part
             return part.index_select(axis, torch.arange(size, device=part.device) // block)
 
@@ -181,21 +199,22 @@ class Parts(NamedTuple):
 
     def gathered(self, axis: int, index: Tensor) -> "Parts":
         """A copy of some stored positions of an axis. The codes stay narrow, but blocks along the axis fall apart."""
-        bits, store, block = self.scheme.format.bits, self.codes.dtype, self.blocks[axis]
+        planes, store, block = self.scheme.format.planes, self.codes.dtype, self.blocks[axis]
 
         def gather(name: str, part: Tensor) -> Tensor:
-            unit = self.unit(name, axis)
-            if name == "codes" and unit > 1:
-                return pack(unpack(part, bits, axis).index_select(axis, index), bits, axis, store)
-            if name == "codes" or part.shape[axis] > 1:
+            unit = self.covers(name, axis)
+            if name in planes and unit > 1:
+                return pack(unpack(part, planes[name], axis).index_select(axis, index), planes[name], axis, store)
+            if name in planes or part.shape[axis] > 1:
                 return part.index_select(axis, index if unit == 1 else index // unit)
-            return part.index_select(axis, torch.zeros_like(index)) if unit and name == "scale" else part.clone()
+            is_spelled_out = unit and not PARTS[name].broadcasts
+            return part.index_select(axis, torch.zeros_like(index)) if is_spelled_out else part.clone()
 
         return self.map_axes(gather).with_own_scalars().with_block(axis, min(block, 1))
 
     def with_own_scalars(self) -> "Parts":
         """Copies the parts that `map_axes` leaves alone."""
-        return self.map(lambda part: part.clone() if part.dim() == 0 or part is self.order else part)
+        return self.with_tensors(**{name: x.clone() for name, x in self.tensors.items() if not _has_axes(name, x)})
 
     def rebatched(self, reshape: Callable[[Tensor], Tensor]) -> "Parts":
         """Applies a function that rearranges the batch axes and leaves the last two alone."""
@@ -204,7 +223,7 @@ class Parts(NamedTuple):
             parts = parts.refined(axis)
         result = parts.map_axes(lambda _, part: reshape(part.expand(*batch, *part.shape[-2:])))
         result = result._replace(scheme=parts.with_blocks(parts.blocks[-2:]).scheme)
-        if is_tracing() or all(map(shares_memory, self.tensors().values(), result.tensors().values())):
+        if is_tracing() or all(map(shares_memory, self.tensors.values(), result.tensors.values())):
             return result
         return result.map(torch.clone)._replace(is_snapshot=True)  # or a write to the base would reach half of it
 
@@ -212,7 +231,7 @@ class Parts(NamedTuple):
         """Codes contiguous along the packed axis, and scales and zeros along the free one, as the kernels like."""
 
         def arrange(name: str, part: Tensor) -> Tensor:
-            along_k = name == "codes" and not self.scheme.mn
+            along_k = PARTS[name].covers == "word" and not self.scheme.mn
             return part.contiguous() if self.rank == 1 or along_k == (self.k_dim == -1) else part.mT.contiguous().mT
 
         return self.map_axes(arrange)
@@ -239,6 +258,10 @@ class Parts(NamedTuple):
             return values
         factor = self.lift(self.global_scale)
         return values.mul_(factor[broadcast(window, factor.shape)])
+
+
+def _has_axes(name: str, part: Tensor) -> bool:
+    return part.dim() > 0 and PARTS[name].covers != "position"
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:

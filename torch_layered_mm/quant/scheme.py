@@ -88,9 +88,14 @@ class Scheme:
         """The dimension of a (*batch, free, K) tensor along which values are packed."""
         return -2 if self.mn else -1
 
+    @property
+    def scales_each_row(self) -> bool:
+        """Whether no word and no block spans two positions of any axis but K."""
+        return self.block[:-1] == (1,) and not self.mn
+
     def num_quants(self, store: torch.dtype) -> int:
-        """How many values one word of this dtype holds."""
-        return store.itemsize * 8 // self.format.bits
+        """How many values one word of the codes holds, in this dtype."""
+        return self.format.per_word(store)
 
     def transposed(self) -> "Scheme":
         """The scheme of the same data when the free axis is contracted in place of K."""
@@ -104,6 +109,12 @@ class Scheme:
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the scales of a (*batch, free, K) tensor."""
         return tuple(map(block_count, shape, self.blocks(len(shape))))
+
+
+def format_of(text: str) -> Format:
+    """Of a valid scheme. Unlike `Scheme.parse`, a tracer can follow it."""
+    value = text.strip().lower().partition("-")[0]
+    return FORMATS[PRESETS[value][0] if value in PRESETS else value]
 
 
 @functools.lru_cache(maxsize=1024)

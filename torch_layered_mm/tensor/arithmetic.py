@@ -10,7 +10,8 @@ from .. import torch_private
 from ..quant.dtypes import FLOATS
 from ..quant.encode import encode
 from ..quant.parts import Parts, refusal
-from .quantization import checked_finite, checked_recipe
+from ..quant.recipe import Recipe
+from .quantization import checked_finite
 from .subclass import ANY_OTHER, FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
 
 aten = torch.ops.aten
@@ -47,7 +48,7 @@ def rounded_like(target: QuantizedTensor, values: Tensor) -> QuantizedTensor:
         if rows.shape[-1] != len(like.order):
             raise refusal(f"it stores {len(like.order)} positions of K in an order of its own")
         rows = rows.index_select(-1, like.order.to(rows.device))
-    recipe = checked_recipe(rows, like.scheme, like.codes.dtype, like.scale.dtype, name="the new value")
+    recipe = Recipe(like.scheme, like.codes.dtype, like.scale.dtype).checked_for(rows, "the new value")
     parts = encode(rows, recipe)
     parts = parts if rows.is_meta or torch_private.is_tracing() else checked_finite("the new value", rows, parts)
     parts = parts.map_axes(lambda _, part: part[0]) if target.dim() == 1 else parts
@@ -68,7 +69,7 @@ def _with_layout_of(like: Parts, parts: Parts) -> Parts:
     if like.global_scale is not None and parts.shape == like.shape:
         factor = torch.ones_like(like.global_scale) * (1 if factor is None else factor)
     order = None if like.order is None else like.order.to(parts.codes.device, copy=True)
-    return parts._replace(codes=parts.codes.view(like.codes.dtype), zero=zero, global_scale=factor, order=order)
+    return parts.with_tensors(codes=parts.codes.view(like.codes.dtype), zero=zero, global_scale=factor, order=order)
 
 
 def _register_scaling(operator: Any, exponent: int) -> None:
@@ -81,8 +82,8 @@ def _register_scaling(operator: Any, exponent: int) -> None:
             if part.dtype in FLOATS and not torch_private.is_tracing():
                 exact = part.detach().double() * float(number) ** exponent
                 if torch.equal(exact.to(part.dtype).double(), exact):
-                    changed: dict[str, Any] = {name: exact.to(part.dtype)}
-                    return OPERATORS[aten.copy_.default](x, wrap(parts_of(x)._replace(**changed), x.dtype))
+                    changed = parts_of(x).with_tensors(**{name: exact.to(part.dtype)})
+                    return OPERATORS[aten.copy_.default](x, wrap(changed, x.dtype))
         return _on_values(operator, (x, number), {})
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from .. import torch_private
 from ..integers import cdiv
 from ..op.late import after_import
-from ..quant.dtypes import E8M0, FLOATS
+from ..quant.dtypes import FLOATS
 from ..quant.parts import Parts, refusal
+from ..quant.scales import SCALE_KINDS
 from . import operations  # noqa: F401  (it registers the view that is extended here)
 from .subclass import OPERATORS, QuantizedTensor, handles, parts_of, wrap
 from .transport import fill, from_bytes, padded, paste, room_for_rows, to_bytes, zeros
@@ -49,9 +50,9 @@ def _pad(x: QuantizedTensor, pad: Sequence[int], value: float = 0) -> Tensor:
 
 
 def _blank_is_zero(parts: Parts, shares_scale: bool) -> bool:
-    """Whether zero bits decode to 0, beside a scale of the tensor's or a blank one. E8M0 has no scale of 0."""
-    format = parts.scheme.format
-    return format.zero_bits_are_zero or (not shares_scale and (format.has_zero or parts.scale.dtype not in E8M0))
+    """Whether zero bits decode to 0, beside a scale of the tensor's or a blank one."""
+    format, kind = parts.scheme.format, SCALE_KINDS[parts.scale.dtype]
+    return format.zero_bits_are_zero or (not shares_scale and (format.has_zero or not kind.is_power_of_two))
 
 
 def _sendable(x: QuantizedTensor) -> Parts:
@@ -83,7 +84,7 @@ def _scatter(outputs: list[Any], inputs: list[list[Any]], *args: Any) -> tuple[l
     pieces = [[to_bytes(_sendable(piece)) for piece in pieces] for pieces in inputs]
     work = _finished(c10d.scatter_.default([data], pieces, *args)[1])
     received = from_bytes(data, like).map(torch.clone).in_fast_layout()
-    vars(x).update(received.tensors())
+    vars(x).update(received.tensors)
     return outputs, work
 
 
@@ -149,7 +150,7 @@ def fsdp_post_all_gather(
         rows = min(like.shape[0], shape[0] - start)
         paste(whole, shard.narrowed(0, 0, rows), (start, *(0,) * (len(shape) - 1)))
     # FSDP frees the tensors in the list after use, and gives them memory again before it passes `out`.
-    return (wrap(whole, dtype), list(whole.tensors().values())) if out is None else None
+    return (wrap(whole, dtype), list(whole.tensors.values())) if out is None else None
 
 
 QuantizedTensor.fsdp_pre_all_gather = fsdp_pre_all_gather  # type: ignore[attr-defined]

@@ -13,8 +13,8 @@ from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS
 from ..quant.joining import concatenated
 from ..quant.parts import Parts, other_dim, refusal
-from ..torch_private import DisableTorchFunctionSubclass, is_tracing
-from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, View, handles, parts_of, wrap
+from ..torch_private import DisableTorchFunctionSubclass, is_tracing, to_copy, unsafe_view
+from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, ViewFacts, handles, parts_of, wrap
 from .writes import note_views
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 def _tracking(*pieces: Parts) -> contextlib.AbstractContextManager[Any]:
     """Handlers run below autograd, where a trainable scale would lose its history without a word."""
-    trainable = any(part.requires_grad for parts in pieces for part in parts.tensors().values())
+    trainable = any(part.requires_grad for parts in pieces for part in parts.tensors.values())
     return torch.overrides.enable_reentrant_dispatch() if trainable else contextlib.nullcontext()
 
 
@@ -88,16 +88,14 @@ def _register_transpose(function: Any, operator: Callable[[Tensor], Tensor], ran
         with DisableTorchFunctionSubclass():
             if x.dim() not in ranks or is_tracing():
                 return operator(x)
-            zero, factor = (part.mT if part is not None and part.dim() else part for part in (x.zero, x.global_scale))
-            view, scale = x._view or View(x.stride(), frozenset(), False), x.scale.mT if x.scale.dim() else x.scale
-            result = QuantizedTensor(
-                x.codes.mT, scale, zero, factor, x.order, x._along_k, other_dim(x.k_dim), x.dtype, _turned(x.shape)
-            )
-            result._view = View(_turned(view.strides), view.shared, view.is_snapshot)
+            tensors = {name: part.mT if part.dim() > 1 else part for name, part in x._tensors().items()}
+            result = QuantizedTensor(tensors, x._along_k, other_dim(x.k_dim), x.dtype, _transposed(x.shape))
+            view = x._view or ViewFacts(x.stride(), frozenset(), False)
+            result._view = ViewFacts(_transposed(view.strides), view.shared, view.is_snapshot)
             return result
 
 
-def _turned(sizes: Sequence[int]) -> tuple[int, ...]:
+def _transposed(sizes: Sequence[int]) -> tuple[int, ...]:
     return (*sizes[:-2], sizes[-1], sizes[-2])
 
 
@@ -158,7 +156,7 @@ def _select(parts: Parts, dim: int, index: int) -> Parts:
     size = parts.shape[axis]
     if not -size <= index < size:
         raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
-    if axis == parts.k_axis or parts.per_word(axis) > 1 or (axis >= parts.rank - 2 and parts.rank > 2):
+    if axis == parts.k_axis or parts.per_unit(axis) > 1 or (axis >= parts.rank - 2 and parts.rank > 2):
         raise refusal(f"one position of dim {axis} is no quantized tensor")
     return parts.selected(axis, index % size)
 
@@ -182,7 +180,7 @@ def _reshaping(operator: Any) -> None:
         return parts.rebatched(lambda part: method(part, (*shape[:-2], *part.shape[-2:])))
 
 
-for _operator in (aten.view.default, aten._unsafe_view.default, aten.expand.default, aten.unsqueeze.default):
+for _operator in (aten.view.default, unsafe_view, aten.expand.default, aten.unsqueeze.default):
     _reshaping(_operator)
 for _operator in (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims):
     _reshaping(_operator)
@@ -195,11 +193,11 @@ def _index_select(x: QuantizedTensor, dim: int, index: Tensor) -> Tensor:
     parts = parts_of(x)
     axis = _axis(parts, dim)
     index = index.reshape(-1)
-    if index.shape[0] % parts.per_word(axis):
-        raise refusal(f"{index.shape[0]} positions of dim {axis} are not whole words of {parts.per_word(axis)} values")
+    if index.shape[0] % parts.per_unit(axis):
+        raise refusal(f"{index.shape[0]} positions of dim {axis} are not whole words of {parts.per_unit(axis)} values")
     if axis == parts.k_axis and parts.order is not None:
         index = parts.order.argsort().index_select(0, index)
-        parts = parts._replace(order=None)
+        parts = parts.with_tensors(order=None)
     with _tracking(parts):
         return wrap(parts.gathered(axis, index), x.dtype)
 
@@ -241,7 +239,7 @@ def _copying(operator: Any, copy: Callable[..., Tensor]) -> None:
 
 
 _copying(aten.clone.default, torch.clone)
-_copying(aten._to_copy.default, aten._to_copy.default)
+_copying(to_copy, to_copy)
 _copying(aten.empty_like.default, torch.empty_like)
 
 

@@ -1,5 +1,6 @@
 """Every product with a `QuantizedTensor` becomes one call of the operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,51 +8,45 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
-from ..call.call import Call
+from ..call.call import KEYWORDS, PRODUCTS, TENSORS, Call, Places, call_of
 from ..errors import InvalidInputError
 from ..op.front import mm
-from ..op.library import GATHER_MM, MM
+from ..op.library import MM
 from ..op.sharding import transposed_weight
-from ..op.shortcut import shortcut
+from ..op.shortcut import layer_shortcut, shortcut
 from ..quant.dtypes import FLOATS, wide
 from ..torch_private import DisableTorchFunctionSubclass, is_exporting, is_tracing
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles
-from .unwrapping import out_dtype_of, unwrap_in_stored_order
+from .unwrapping import out_dtype_of, unwrap
 
 aten = torch.ops.aten
-_USUAL = frozenset(("bias", "activation", "strategy"))
+_LHS, _RHS = Places.of("lhs", TENSORS, None), Places.of("rhs", TENSORS, 2)
 
 
-@handles(FUNCTIONS, torch.ops.layered.mm, MM)
-def _product(*args: Any, **kwargs: Any) -> Tensor:
-    if len(args) <= 3 and _USUAL.issuperset(kwargs) and (result := _usual_product(*args, **kwargs)) is not None:
-        return result
-    if is_exporting():  # it loses track of a wrapper's parts here, so the wrapper goes into its graph
-        with DisableTorchFunctionSubclass():
-            return MM(*args, **kwargs)
-    return _unwrapped_product(*args, **kwargs)
+def _register_product(work: str) -> Callable[..., Tensor]:
+    packet, names = getattr(torch.ops.layered, work), PRODUCTS[work]
+
+    @handles(OPERATORS, packet.default)
+    def unwrapped(*args: Any, **kwargs: Any) -> Tensor:
+        return _run_unwrapped(call_of(work, *args, **kwargs))
+
+    @handles(FUNCTIONS, packet, packet.default)
+    def product(*args: Any, **kwargs: Any) -> Tensor:
+        if not torch.compiler.is_compiling() and len(args) <= len(names):
+            rest = dict(kwargs)
+            tensors = [*args, *[rest.pop(name, None) for name in names[len(args) :]]]
+            options = tuple([rest.pop(name, None) for name in KEYWORDS])
+            if not rest and (result := shortcut(work, tensors, options)) is not None:
+                return result
+        if is_exporting():  # it loses track of a wrapper's parts here, so the wrapper goes into its graph
+            with DisableTorchFunctionSubclass():
+                return packet.default(*args, **kwargs)
+        return unwrapped(*args, **kwargs)
+
+    return product
 
 
-def _usual_product(lhs: Any, rhs: Any, bias: Any = None, activation: Any = None, strategy: Any = None) -> Tensor | None:
-    return shortcut(lhs, rhs, bias, activation, strategy, False)
-
-
-@handles(OPERATORS, MM)
-def _unwrapped_product(*args: Any, **kwargs: Any) -> Tensor:
-    return _run_unwrapped(Call.of(*args, **kwargs))
-
-
-@handles(FUNCTIONS, torch.ops.layered.gather_mm, GATHER_MM)
-def _grouped_product(*args: Any, **kwargs: Any) -> Tensor:
-    if is_exporting():
-        with DisableTorchFunctionSubclass():
-            return GATHER_MM(*args, **kwargs)
-    return _unwrapped_grouped_product(*args, **kwargs)
-
-
-@handles(OPERATORS, GATHER_MM)
-def _unwrapped_grouped_product(*args: Any, **kwargs: Any) -> Tensor:
-    return _run_unwrapped(Call.grouped(*args, **kwargs))
+_product, _grouped_product = map(_register_product, PRODUCTS)
 
 
 @handles(FUNCTIONS, torch_private.grouped_mm)
@@ -72,7 +67,7 @@ def _grouped_mm(lhs: Tensor, rhs: Tensor, offs: Any = None, bias: Any = None, ou
 
 
 def _run_unwrapped(wrapped: Call) -> Tensor:
-    call, unsorted = unwrap_in_stored_order(wrapped)
+    call, unsorted = unwrap(wrapped)
     result = call.run()
     for dim, order in unsorted:
         result = result.index_select(dim, order.argsort())
@@ -81,7 +76,7 @@ def _run_unwrapped(wrapped: Call) -> Tensor:
 
 @handles(FUNCTIONS, F.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    result = shortcut(input, weight, bias, None, None, True)
+    result = layer_shortcut(input, weight, bias)
     return linear(input, weight, bias) if result is None else result
 
 
@@ -94,22 +89,18 @@ def linear(
     strategy: str | None = None,
 ) -> Tensor:
     """`activation(input @ weight.T + bias)`, for any kind of weight. A layer's usual call transposes no wrapper."""
-    if isinstance(weight, QuantizedTensor) and not is_tracing() and _is_plain(weight) and weight.codes.dim() == 2:
-        codes, scale, zero = weight.codes.t(), weight.scale.t(), None if weight.zero is None else weight.zero.t()
-        options: dict[str, Any] = {"rhs_scheme": weight._along_k, "activation": activation, "strategy": strategy}
-        if not isinstance(input, QuantizedTensor):
-            if input.dtype in FLOATS:
-                return MM(input, codes, bias, None, scale, None, zero, weight.global_scale, **options)
-        elif _is_plain(input) and input.global_scale is None:
-            options.update(lhs_scheme=input._along_k, out_dtype=out_dtype_of(input))
-            return MM(input.codes, codes, bias, input.scale, scale, input.zero, zero, weight.global_scale, **options)
+    if isinstance(weight, QuantizedTensor) and not is_tracing():
+        tensors: list[Any] = [input, weight, bias, *[None] * (len(TENSORS) - 3)]
+        options: dict[str, Any] = {"rhs_scheme": weight._unwrap_into(tensors, _RHS, -1)}
+        if isinstance(input, QuantizedTensor):
+            options |= {"lhs_scheme": input._unwrap_into(tensors, _LHS, -1), "out_dtype": out_dtype_of(input)}
+        if all(options.values()) and ("lhs_scheme" in options or input.dtype in FLOATS):
+            for _, position in _RHS.parts:
+                tensors[position] = None if tensors[position] is None else tensors[position].t()
+            return MM(*tensors, **options, activation=activation, strategy=strategy)
     if weight.dim() > 2:
         raise InvalidInputError(f"weight has {weight.dim()} dimensions; expected 1 or 2")
     return MM(input, transposed_weight(weight), bias, activation=activation, strategy=strategy)
-
-
-def _is_plain(x: QuantizedTensor) -> bool:
-    return x.k_dim == -1 and x.order is None and (x.global_scale is None or x.global_scale.dim() == 0)
 
 
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.linalg.matmul)

@@ -2,23 +2,26 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..call.call import Names
+from ..call.call import Places
 from ..call.checks import logical_shape
 from ..errors import InvalidInputError
-from ..quant.dtypes import FLOAT8S, FLOATS
-from ..quant.operand import Operand
-from ..quant.parts import FACTORS, PART_NAMES, Parts
+from ..quant.dtypes import FLOAT8S, FLOATS, wide
+from ..quant.part_table import FACTORS, PARTS
+from ..quant.parts import Parts
+from ..quant.scales import as_stored
 from ..quant.scheme import Scheme
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..version import __version__
 
 FORMAT_VERSION = 2  # of the pickled state. It adds `float8` to version 1, which serves where that is empty
+
+_ABSENT = dict.fromkeys(PARTS)
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -36,7 +39,7 @@ def handles(table: dict[Any, Callable[..., Any]], *functions: Any) -> Callable[[
     return register
 
 
-class View(NamedTuple):
+class ViewFacts(NamedTuple):
     """What a write must know of a view."""
 
     strides: tuple[int, ...]  # that it would have as a dense tensor
@@ -62,17 +65,17 @@ class QuantizedTensor(Tensor):
     # The scheme when K is contracted, and when the free axis is. As strings, they are ready for the operator.
     _along_k: str
     _along_free: str
-    _view: "View | None" = None
+    _view: ViewFacts | None = None
 
     @staticmethod
     def __new__(cls: Any, *fields: Any, requires_grad: bool = False) -> Any:
         if len(fields) == 1:  # accelerate moves a parameter by calling its type as it would `nn.Parameter`
             return torch.nn.Parameter(fields[0], requires_grad)
-        codes, scale, zero, global_scale, order, scheme, k_dim, dtype, shape = fields
+        tensors, scheme, k_dim, dtype, shape = fields
         # The strides describe no memory, so they are always the contiguous ones.
-        self: QuantizedTensor = make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
-        self.codes, self.scale, self.zero, self.global_scale, self.order = codes, scale, zero, global_scale, order
-        self._along_k, self._along_free = _spellings(scheme)
+        self: QuantizedTensor = make_wrapper_subclass(cls, shape, dtype=dtype, device=tensors["codes"].device)
+        vars(self).update(_ABSENT, **tensors)
+        self._along_k, self._along_free = _scheme_texts(scheme)
         self.k_dim = k_dim
         return self
 
@@ -103,10 +106,8 @@ class QuantizedTensor(Tensor):
         """
         if isinstance(global_scale, int | float) and isinstance(codes, Tensor):
             global_scale = torch.full((), global_scale, dtype=torch.float32, device=codes.device)
-        parts = _checked_parts((codes, scale, zero, global_scale, order), Scheme.parse(scheme), dim)
-        if dtype not in FLOATS:
-            raise InvalidInputError(f"dtype is {dtype}; expected one of {', '.join(map(str, FLOATS))}")
-        return wrap(parts, dtype)
+        tensors = {"codes": codes, "scale": scale, "zero": zero, "global_scale": global_scale, "order": order}
+        return from_tensors(tensors, scheme, dim, dtype)
 
     @property
     def scheme(self) -> Scheme:
@@ -115,38 +116,47 @@ class QuantizedTensor(Tensor):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes that are really stored."""
-        return sum(part.numel() * part.itemsize for part in parts_of(self).tensors().values())
+        return sum(part.numel() * part.itemsize for part in self._tensors().values())
 
     def dequantize(self) -> Tensor:
         """The values as a new dense tensor of the logical shape and dtype."""
         return torch.ops.aten.dequantize.self(self)  # one node to a tracer
 
-    def _as_rhs(self, lhs: Tensor, bias: Tensor | None, by_rows: bool) -> tuple[tuple[Any, ...], str] | None:
-        """The operator's tensors and this one's scheme, if it is a matrix that needs no more than unwrapping."""
-        codes, factor = self.codes, self.global_scale
-        if self.k_dim != (-1 if by_rows else -2) or self.order is not None or codes.dim() != 2:
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
+
+    def _unwrap_into(self, tensors: list[Any], places: Places, k_dim: int) -> str | None:
+        """Puts its parts among an operator's tensors, and gives its scheme. None if it needs more than that."""
+        parts, alpha, rank = places
+        if self.k_dim != k_dim or self.order is not None or (rank and self.codes.dim() != rank):
             return None
-        if lhs.dtype not in FLOATS or (factor is not None and factor.dim()):
-            return None
-        return (lhs, codes, bias, None, self.scale, None, self.zero, factor), self._along_k
+        tensors[parts[0][1]] = None
+        for name, position in parts:
+            if tensors[position] is not None:
+                return None
+            tensors[position] = getattr(self, name)
+        if (factor := self.global_scale) is not None:
+            given = tensors[alpha]
+            if (factor.dim() and rank != 3) or not (given is None or (type(given) is Tensor and given.dtype in FLOATS)):
+                return None
+            tensors[alpha] = with_alpha(factor.squeeze(k_dim) if factor.dim() else factor, given)
+        return self._along_k
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        extras = "".join(f", {name}=..." for name in PART_NAMES[2:] if getattr(self, name) is not None)
+        extras = "".join(f", {name}=..." for name in self._tensors() if name not in ("codes", "scale"))
         return (
             f"QuantizedTensor({self._along_k}, shape={tuple(self.shape)}, dim={self.k_dim}, dtype={self.dtype}, "
             f"device='{self.device}', nbytes={self.nbytes}{extras})"
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, int, torch.dtype]]:
-        return [name for name in PART_NAMES if getattr(self, name) is not None], (self._along_k, self.k_dim, self.dtype)
+        return list(self._tensors()), (self._along_k, self.k_dim, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Any], context: Any, shape: Any, strides: Any) -> "QuantizedTensor":
         scheme, k_dim, dtype = context
-        inner: list[Any] = [tensors.get(name) for name in PART_NAMES]
-        if shape is None:
-            shape = Parts._make([*inner, Scheme.parse(scheme), k_dim]).shape
-        return QuantizedTensor(*inner, scheme, k_dim, dtype, tuple(shape))
+        shape = Parts(tensors, Scheme.parse(scheme), k_dim).shape if shape is None else shape
+        return QuantizedTensor(dict(tensors), scheme, k_dim, dtype, tuple(shape))
 
     def _stable_hash_for_caching(self) -> str:
         """What the compiler's disk cache knows of this tensor. The version is there because unwrapping is traced."""
@@ -158,7 +168,7 @@ class QuantizedTensor(Tensor):
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_along_k", "_along_free", "_view")}
         # `pickle` can't read float8 back, and `torch.save` refuses one storage under two dtypes.
-        float8 = {name: state[name].dtype for name in PART_NAMES if getattr(state[name], "dtype", None) in FLOAT8S}
+        float8 = {name: state[name].dtype for name in PARTS if getattr(state[name], "dtype", None) in FLOAT8S}
         state |= {name: state[name].detach().view(torch.uint8).clone() for name in float8}
         version = {"float8": float8, "format_version": FORMAT_VERSION} if float8 else {"format_version": 1}
         return {**state, "scheme": self._along_k, **version}
@@ -169,10 +179,10 @@ class QuantizedTensor(Tensor):
             raise InvalidInputError(
                 f"a stored QuantizedTensor has format version {version!r}; this release reads versions 1 and 2"
             )
-        self._along_k, self._along_free = _spellings(state.pop("scheme"))
+        self._along_k, self._along_free = _scheme_texts(state.pop("scheme"))
         for name, dtype in state.pop("float8", {}).items():
             state[name] = state[name].view(dtype)
-        vars(self).update(state)
+        vars(self).update(_ABSENT, **state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
         state = copy.deepcopy(vars(self), memo)
@@ -204,12 +214,19 @@ torch.serialization.add_safe_globals([QuantizedTensor])
 
 
 def parts_of(x: QuantizedTensor) -> Parts:
-    return Parts(x.codes, x.scale, x.zero, x.global_scale, x.order, x.scheme, x.k_dim)
+    return Parts(x._tensors(), x.scheme, x.k_dim)
 
 
 def wrap(parts: Parts, dtype: torch.dtype) -> QuantizedTensor:
-    tensors = (getattr(parts, name) for name in PART_NAMES)
-    return QuantizedTensor(*tensors, str(parts.scheme), parts.k_dim, dtype, parts.shape)
+    return QuantizedTensor(parts.tensors, str(parts.scheme), parts.k_dim, dtype, parts.shape)
+
+
+def with_alpha(factor: Tensor, alpha: Tensor | None) -> Tensor:
+    """The alpha that applies a global scale too."""
+    if alpha is None:
+        return factor
+    dtype = wide(alpha.dtype, factor.dtype)
+    return alpha.to(dtype) * factor.to(dtype)
 
 
 def checked_dim(dim: int, rank: int) -> int:
@@ -232,41 +249,44 @@ def _refuse_trainable_parts(arguments: list[Any]) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _spellings(text: str) -> tuple[str, str]:
+def _scheme_texts(text: str) -> tuple[str, str]:
     scheme = Scheme.parse(text)
     return str(scheme), str(scheme.transposed())
 
 
-def _checked_parts(tensors: tuple[Any, ...], scheme: Scheme, dim: int) -> Parts:
-    for name, part in zip(PART_NAMES, tensors, strict=True):
-        if part is None and name not in PART_NAMES[:2]:
-            continue
+def from_tensors(given: Mapping[str, Any], scheme: Scheme | str, dim: int, dtype: torch.dtype) -> QuantizedTensor:
+    """`from_parts`, with any parts by their names."""
+    scheme = Scheme.parse(scheme)
+    tensors: dict[str, Any] = {
+        name: given.get(name) for name in PARTS if given.get(name) is not None or name == "codes"
+    }
+    for name, part in tensors.items():
         if not isinstance(part, Tensor) or isinstance(part, QuantizedTensor) or part.layout != torch.strided:
             raise InvalidInputError(f"{name} is a {type(part).__name__}; expected a plain, strided tensor")
-        if part.device != tensors[0].device:
-            raise InvalidInputError(f"{name} is on device {part.device}; expected {tensors[0].device}, as the codes")
-    codes, scale, zero, global_scale, order = tensors
-    k_dim = checked_dim(dim, max(codes.dim(), 1))
-    logical_shape(Operand(codes, scale, zero, str(scheme)), k_dim, Names("codes", "scale", "zero", "scheme"))
+        if part.device != (device := tensors["codes"].device):
+            raise InvalidInputError(f"{name} is on device {part.device}; expected {device}, as the codes")
+    parts = Parts(tensors, scheme, checked_dim(dim, max(tensors["codes"].dim(), 1)))
+    logical_shape(parts.operand, parts.k_dim, None)
+    if dtype not in FLOATS:
+        raise InvalidInputError(f"dtype is {dtype}; expected one of {', '.join(map(str, FLOATS))}")
 
-    # torch.export can't save these two dtypes.
-    codes = codes.view(torch.uint8) if codes.dtype == torch.float4_e2m1fn_x2 else codes
-    scale = scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
-    parts = Parts(codes, scale, zero, global_scale, order, scheme, k_dim)
-    if order is not None:
-        _check_order(order, parts.shape[k_dim])
-    return parts if global_scale is None else parts._replace(global_scale=_checked_global_scale(global_scale, parts))
+    # torch.export can't save float4, nor every dtype of scales.
+    codes = parts.codes.view(torch.uint8) if parts.codes.dtype == torch.float4_e2m1fn_x2 else parts.codes
+    parts = parts.with_tensors(codes=codes, scale=as_stored(parts.scale))
+    if parts.order is not None:
+        _check_order(parts.order, parts.shape[parts.k_dim])
+    if parts.global_scale is not None:
+        parts = parts.with_tensors(global_scale=_checked_global_scale(parts.global_scale, parts))
+    return wrap(parts, dtype)
 
 
 def _checked_global_scale(factor: Tensor, parts: Parts) -> Tensor:
-    if factor.dtype not in FLOATS:
+    if factor.dtype not in PARTS["global_scale"].dtypes:
         raise InvalidInputError(f"global_scale has dtype {factor.dtype}; expected a float of 16 bits or more")
     if factor.numel() == 1:
         return factor.reshape(()) if factor.dim() else factor
     expected = tuple(1 if axis == parts.k_axis else size for axis, size in enumerate(parts.shape))
-    if factor.dim() != parts.rank or any(
-        size not in (1, full) for size, full in zip(factor.shape, expected, strict=True)
-    ):
+    if factor.dim() != parts.rank or any(x not in (1, full) for x, full in zip(factor.shape, expected, strict=True)):
         raise InvalidInputError(
             f"global_scale has shape {tuple(factor.shape)}; expected one element, or {expected} where any dimension "
             "may be 1"
@@ -275,7 +295,7 @@ def _checked_global_scale(factor: Tensor, parts: Parts) -> Tensor:
 
 
 def _check_order(order: Tensor, k: int) -> None:
-    if order.dtype not in (torch.int32, torch.int64) or order.shape != (k,):
+    if order.dtype not in PARTS["order"].dtypes or order.shape != (k,):
         raise InvalidInputError(
             f"order has dtype {order.dtype} and shape {tuple(order.shape)}; expected int32 or int64 and ({k},)"
         )

@@ -6,14 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..quant.packing import pack
 from ..quant.parts import Parts, refusal
 
 _ALIGNMENT = 8  # bytes, so that a part of any dtype can be viewed where it lies
 
 
 def to_bytes(parts: Parts) -> Tensor:
-    flat = (part.detach().contiguous().view(-1).view(torch.uint8) for part in parts.tensors().values())
+    flat = (part.detach().contiguous().view(-1).view(torch.uint8) for part in parts.tensors.values())
     return torch.cat([F.pad(run, (0, gap)) if (gap := -len(run) % _ALIGNMENT) else run for run in flat])
 
 
@@ -32,13 +31,13 @@ def from_bytes(data: Tensor, like: Parts) -> Parts:
 
 def fill(target: Parts, source: Parts) -> None:
     """Autograd isn't told: FSDP refills a weight, with the same values, while a backward pass holds it."""
-    for into, part in zip(target.tensors().values(), source.tensors().values(), strict=True):
+    for into, part in zip(target.tensors.values(), source.tensors.values(), strict=True):
         into.data.copy_(part)
 
 
 def zeros(like: Parts, shape: Sequence[int], *, broadcast: bool) -> Parts:
     """Parts of the same scheme for another shape. With `broadcast`, a part that is shared along an axis stays so."""
-    if len(shape) != like.rank or any(size % like.per_word(axis) for axis, size in enumerate(shape)):
+    if len(shape) != like.rank or any(size % like.per_unit(axis) for axis, size in enumerate(shape)):
         raise refusal(f"shape {tuple(shape)} is not whole words of {like.scheme} in {like.rank} dimensions")
     if like.order is not None and shape[like.k_axis] != len(like.order):
         raise refusal("K is stored in an order of its own, so its size can't change")
@@ -63,14 +62,11 @@ def room_for_rows(like: Parts, shape: Sequence[int]) -> Parts:
         return blank
     groups = torch.arange(shape[1], device=like.codes.device) // (like.blocks[1] or shape[1])
     zero = None if like.zero is None else like.lift(like.zero).expand(like.with_exact_scale().scale.shape)[:, groups]
-    row = pack(
-        scheme.format.encode(torch.zeros_like(groups[None]).float(), zero, False),
-        scheme.format.bits,
-        store=like.codes.dtype,
-    )
-    shared = like._replace(codes=row).map(lambda part: part.detach().clone())
+    codes = scheme.format.encode(torch.zeros_like(groups[None]).float(), zero, False)
+    row = scheme.format.pack(codes, store=like.codes.dtype)
+    shared = like.with_tensors(**row).map(lambda part: part.detach().clone())
     is_zero = like.codes.is_meta or not shared.dense(torch.float32).any()
-    return shared._replace(codes=row.repeat(shape[0], 1)) if is_zero else blank
+    return shared.with_tensors(**{name: x.repeat(shape[0], 1) for name, x in row.items()}) if is_zero else blank
 
 
 def padded(parts: Parts, shape: Sequence[int]) -> Parts:

@@ -6,22 +6,19 @@ import torch
 from torch import Tensor
 
 from ..call.activations import check_activation, sums_per_output
-from ..call.call import NAMES, OTHER, SIDES, TERMS, Call, k_dim_of
+from ..call.call import OTHER, PART_ARGUMENTS, SCHEME_ARGUMENTS, SIDES, SLOTS, TERMS, Call, k_dim_of
 from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS, wide
 from ..quant.operand import Operand
+from ..quant.part_table import OPERAND_PARTS
 from ..quant.parts import Parts, other_dim, refusal
 from ..quant.scales import decode_scale
-from .subclass import QuantizedTensor, parts_of
+from .subclass import QuantizedTensor, parts_of, with_alpha
 
 Unsorted = list[tuple[int, Tensor]]  # the dimensions of a result that come out in a stored order, each with that order
 
 
-def unwrap(call: Call) -> Call:
-    return unwrap_in_stored_order(call)[0]
-
-
-def unwrap_in_stored_order(call: Call) -> tuple[Call, Unsorted]:
+def unwrap(call: Call) -> tuple[Call, Unsorted]:
     for name, tensor in call.given().items():
         if isinstance(tensor, QuantizedTensor) and name not in SIDES:
             raise refusal(f"only lhs and rhs may be quantized, and {name} is")
@@ -34,16 +31,16 @@ def unwrap_in_stored_order(call: Call) -> tuple[Call, Unsorted]:
 
     unsorted: Unsorted = []
     for side in sides:
-        for name, part in zip(NAMES[side], call.operand(side), strict=True):
-            if part is not None and name != side:
+        for name in (*PART_ARGUMENTS[side].values(), SCHEME_ARGUMENTS[side]):
+            if (call.tensor(name) if name in SLOTS else call.operand(side).scheme_text) is not None:
                 raise InvalidInputError(f"{name} is given, but {side} is a QuantizedTensor; expected only one")
         if call.tensor(side).order is not None:
             call, dims = _in_order_of(call, side)
             unsorted += dims
     for side in sides:
         x = call.tensor(side)
-        spelling = x._along_k if _contracts_k(x, side) else x._along_free
-        call = call.with_operand(side, Operand(x.codes, x.scale, x.zero, spelling))
+        others = {name: getattr(x, name) for name in OPERAND_PARTS[1:] if getattr(x, name) is not None}
+        call = call.with_operand(side, Operand(x.codes, x._along_k if _contracts_k(x, side) else x._along_free, others))
         if x.global_scale is not None:
             call = _with_global_scale(call, side, x, x.global_scale)
     return call, unsorted
@@ -70,22 +67,23 @@ def _with_global_scale(call: Call, side: str, x: QuantizedTensor, factor: Tensor
     if factor.dim() > 0:
         free_dim = other_dim(x.k_dim)
         if not _contracts_k(x, side) and factor.shape[free_dim] > 1:  # inside the sum, where alpha can't reach
-            parts = parts_of(x).refined(x.dim() + free_dim)
-            scale = decode_scale(parts.scale, wide(factor.dtype)) * factor
-            return call.with_operand(side, Operand(x.codes, scale, parts.zero, str(parts.scheme.transposed())))
+            return _with_scale_times(call, side, parts_of(x).refined(x.dim() + free_dim), factor, transposed=True)
         if call.ids is not None and side == "lhs":  # alpha follows the experts, and not the rows
             parts = functools.reduce(Parts.refined, range(x.dim() - 1), parts_of(x))
-            scale = decode_scale(parts.scale, wide(factor.dtype)) * factor
-            return call.with_operand(side, Operand(x.codes, scale, parts.zero, str(parts.scheme)))
+            return _with_scale_times(call, side, parts, factor, transposed=False)
         if call.ids is not None or call.tensor(OTHER[side]).dim() == 1:
             factor = factor.squeeze(k_dim_of(side, factor))
     alpha = call.epilogue.alpha
-    if alpha is None:
-        return call.with_arguments(alpha=factor)
-    if alpha.dtype not in FLOATS:  # the operator refuses it
+    if alpha is not None and alpha.dtype not in FLOATS:  # the operator refuses it
         return call
-    dtype = wide(alpha.dtype, factor.dtype)
-    return call.with_arguments(alpha=alpha.to(dtype) * factor.to(dtype))
+    return call.with_arguments(alpha=with_alpha(factor, alpha))
+
+
+def _with_scale_times(call: Call, side: str, parts: Parts, factor: Tensor, transposed: bool) -> Call:
+    data, _, others = parts.with_tensors(scale=decode_scale(parts.scale, wide(factor.dtype)) * factor).operand
+    return call.with_operand(
+        side, Operand(data, str(parts.scheme.transposed() if transposed else parts.scheme), others)
+    )
 
 
 def _in_order_of(call: Call, side: str) -> tuple[Call, Unsorted]:

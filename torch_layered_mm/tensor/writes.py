@@ -11,10 +11,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import torch_private
 from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS
-from ..quant.parts import PART_NAMES, Parts, refusal, same_values, shares_memory
+from ..quant.part_table import PARTS
+from ..quant.parts import Parts, refusal, same_values, shares_memory
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing
 from .arithmetic import rounded_like
-from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, View, handles, parts_of
+from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, ViewFacts, handles, parts_of
 
 aten = torch.ops.aten
 
@@ -30,10 +31,10 @@ def note_views(
         dense = make(_dense_twin(base))
     except RuntimeError:  # its strides allow no such view, so `reshape` would copy
         for view in views:
-            vars(view).update(parts_of(view).map(torch.clone).tensors())
+            vars(view).update(parts_of(view).map(torch.clone).tensors)
         return
     for view, parts, twin in zip(views, pieces, [dense] if isinstance(dense, Tensor) else dense, strict=True):
-        view._view = View(twin.stride(), parts.shared, parts.is_snapshot)
+        view._view = ViewFacts(twin.stride(), parts.shared, parts.is_snapshot)
         if parts.is_snapshot and not shares_memory(view.codes, base.codes):
             inherited = _snapshot_bases.get(base.codes.untyped_storage())
             _snapshot_bases[view.codes.untyped_storage()] = inherited or weakref.ref(base.codes.untyped_storage())
@@ -56,13 +57,11 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         return target.copy_(source.dequantize(), non_blocking)
     if not isinstance(source, QuantizedTensor):
         source = rounded_like(target, source.to(target.dtype).expand(target.shape))
-    pairs = [(getattr(target, name), getattr(source, name)) for name in PART_NAMES]
+    pairs = [(getattr(target, name), getattr(source, name)) for name in PARTS]
     same_scheme = (target._along_free, target.k_dim) == (source._along_free, source.k_dim)  # presets are spelled out
     if not same_scheme or not all(_holds(into, part) for into, part in pairs):
         raise InvalidInputError(f"copy_: the source is {_layout(source)}; expected {_layout(target)}, as the target")
-    changes = [
-        (into, part) for name, (into, part) in zip(PART_NAMES, pairs, strict=True) if _changes(target, name, part)
-    ]
+    changes = [(into, part) for name, (into, part) in zip(PARTS, pairs, strict=True) if _changes(target, name, part)]
     # Every source is read before any target is written, in case they overlap.
     for into, part in [(into, part.clone() if shares_memory(into, part) else part) for into, part in changes]:
         into.copy_(part, non_blocking)
@@ -97,8 +96,8 @@ def _holds(target: Tensor | None, source: Tensor | None) -> bool:
 
 
 def _layout(x: QuantizedTensor) -> str:
-    listed = ", ".join(f"{name} {part.dtype} {tuple(part.shape)}" for name, part in parts_of(x).tensors().items())
-    return f"{x.scheme} along dim {x.k_dim} with {listed}"
+    parts = ", ".join(f"{name} {part.dtype} {tuple(part.shape)}" for name, part in parts_of(x).tensors.items())
+    return f"{x.scheme} along dim {x.k_dim} with {parts}"
 
 
 @handles(FUNCTIONS, Tensor.data.__set__)  # type: ignore[attr-defined]
@@ -110,9 +109,7 @@ def _set_data(target: Tensor, source: Tensor) -> None:
         source = rounded_like(target, source)
     with DisableTorchFunctionSubclass():
         target.data = source
-    vars(target).update(
-        {name: getattr(source, name) for name in (*PART_NAMES, "k_dim", "_along_k", "_along_free", "_view")}
-    )
+    vars(target).update({name: getattr(source, name) for name in (*PARTS, "k_dim", "_along_k", "_along_free", "_view")})
 
 
 def _can_take_data(target: Tensor, source: Tensor) -> bool:

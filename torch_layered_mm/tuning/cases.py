@@ -16,7 +16,7 @@ from ..errors import InvalidInputError
 from ..problem.problem import MAX_EXTENT
 from ..quant.dtypes import FLOAT8S, FLOATS, dtype_name
 from ..quant.operand import Operand
-from ..quant.packing import pack
+from ..quant.scales import SCALE_KINDS, round_scale_up
 from ..quant.scheme import PRESETS, Scheme
 
 
@@ -124,10 +124,9 @@ def _operand(case: Case, rows: tuple[int, ...], name: str | None, device: torch.
         raise InvalidInputError(
             f"scheme is {scheme}, with blocks for {len(scheme.block)} axes; expected at most {len(shape)}"
         )
-    if shape[packed] % scheme.num_quants(torch.uint8):
+    if shape[packed] % (unit := format.per_unit(torch.uint8)):
         raise InvalidInputError(
-            f"shape: {shape[packed]} values of {scheme} don't fill whole bytes; "
-            f"expected a multiple of {8 // format.bits}"
+            f"shape: {shape[packed]} values of {scheme} don't fill whole bytes; expected a multiple of {unit}"
         )
     if format.bits == 8 and format.dtype:
         codes = _values(shape, format.dtype, device, exact).view(torch.uint8)
@@ -136,12 +135,13 @@ def _operand(case: Case, rows: tuple[int, ...], name: str | None, device: torch.
         if exact and format.is_inexact:
             integers = [code for code, value in enumerate(format.table) if value % 1 == 0]
             codes = codes.new_tensor(integers)[codes.long() % len(integers)]
-    codes = pack(codes.mT.contiguous().mT if scheme.mn else codes, format.bits, packed)
+    parts = format.pack(codes.mT.contiguous().mT if scheme.mn else codes, packed)
 
     *batch, free, groups = scheme.scale_shape(shape)
     exponents = torch.randint(0, 2, (*batch, groups, free), device=device).mT - (0 if exact else 7)
     float_dtype = case.dtype if case.dtype in FLOATS else torch.bfloat16
     dtype = case.scale_dtype or (PRESETS[scheme.preset][2] if scheme.preset else float_dtype)
-    scale = (exponents + 127 if dtype == torch.uint8 else 2.0**exponents).to(dtype)
-    zero = torch.randint_like(scale, 0, 2**format.bits, dtype=case.zero_dtype) if format.has_zero else None
-    return Operand(codes, scale, zero, name)
+    parts["scale"] = round_scale_up(2.0**exponents, SCALE_KINDS[dtype].stored_as).view(dtype)
+    if format.has_zero:
+        parts["zero"] = torch.randint_like(parts["scale"], 0, 2**format.bits, dtype=case.zero_dtype)
+    return Operand(parts.pop("codes"), name, parts)

@@ -1,4 +1,4 @@
-"""The one timer: medians, under a CUDA graph on a GPU, with inputs rotated past the last cache."""
+"""Inputs that are rotated past the last cache, for a timing on either device, and the CPU's timer."""
 
 import itertools
 import math
@@ -13,7 +13,6 @@ from torch import Tensor
 MAX_COPIES = 256
 CPU_CACHE = 32 << 20  # bytes; as much as one core of a server usually reaches
 CPU_ROUNDS, CPU_SECONDS = 3, 0.2  # the least of each
-GRAPH_MILLISECONDS = 2  # long enough to drown the cost of starting a graph
 
 
 def rotated(arguments: Sequence[Any], bytes_read: int | None = None) -> list[Sequence[Any]]:
@@ -25,19 +24,8 @@ def rotated(arguments: Sequence[Any], bytes_read: int | None = None) -> list[Seq
     return [arguments, *copies]
 
 
-def median_seconds(function: Callable[..., Any], copies: Sequence[Sequence[Any]]) -> float:
-    """The time of one call on the current GPU."""
-    from triton.testing import do_bench_cudagraph
-
-    def one_round() -> None:
-        for arguments in copies:
-            function(*arguments)
-
-    return do_bench_cudagraph(one_round, GRAPH_MILLISECONDS, return_mode="median") / 1000 / len(copies)
-
-
 def median_cpu_seconds(function: Callable[..., Any], copies: Sequence[Sequence[Any]]) -> float:
-    """The same on the CPU, after a first call that compiles."""
+    """The time of one call, after a first call that compiles."""
     function(*copies[-1])
     times, turns = list[float](), itertools.cycle(copies)
     while len(times) < CPU_ROUNDS or sum(times) < CPU_SECONDS:

@@ -1,9 +1,10 @@
-"""`tune`: times rival plans on the user's own card, and stores the winners."""
+"""`tune`: times candidate plans on the user's own card, and stores the winners."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,19 +12,18 @@ from ..backends import cache
 from ..backends.choice import current_backend
 from ..call.checks import check
 from ..call.strategy import Strategy
-from ..errors import InvalidInputError, LayeredError, UnavailableError
-from ..gpu import planner
+from ..errors import InvalidInputError, UnavailableError
+from ..gpu.planner import Plan
 from ..gpu.runtime import devices
-from ..gpu.tuning import candidates, table
-from ..gpu.tuning.choice import allows_tf32
+from ..gpu.tuning import table
+from ..gpu.tuning.search import search
+from ..gpu.tuning.timer import median_seconds
 from ..problem.describe import describe
 from ..progress import with_bar
 from ..quant.scheme import Scheme
-from . import timer
 from .cases import Case, expected, is_right, make_call
+from .timer import rotated
 from .warming import TOKENS, cases_of, checked_tokens
-
-WORTH_SWITCHING = 0.98  # a smaller gain is noise
 
 
 class Tuned(NamedTuple):
@@ -43,7 +43,7 @@ def tune(
     seconds: float = 300,
     progress: bool | None = None,
 ) -> list[Tuned]:
-    """Times rival plans on the current GPU. Winners are stored as they are found, and later calls use them.
+    """Times candidate plans on the current GPU. Winners are stored as they are found, and later calls use them.
 
     Args:
         work: a model, whose linear layers and experts are tuned, or (M, N, K) shapes.
@@ -62,11 +62,8 @@ def tune(
             raise InvalidInputError("tokens is given with shapes, whose M says the same; expected it with a model only")
         shapes, text = list(work), None if scheme is None else str(Scheme.parse(scheme))
         for shape in shapes:
-            if (
-                not isinstance(shape, tuple | list)
-                or len(shape) != 3
-                or not all(type(n) is int and n > 0 for n in shape)
-            ):
+            sizes = shape if isinstance(shape, tuple | list) else ()
+            if len(sizes) != 3 or not all(type(size) is int and size > 0 for size in sizes):
                 raise InvalidInputError(f"work holds {shape!r}; expected a model, or (M, N, K) of positive integers")
         cases = [Case(m, n, k, dtype or torch.bfloat16, text) for m, n, k in shapes]
     return tune_cases(cases, seconds, progress)
@@ -77,7 +74,7 @@ def tune_cases(
     seconds: float,
     progress: bool | None,
     device: torch.device | None = None,
-    measure: Callable[..., float] = timer.median_seconds,
+    measure: Callable[..., float] = median_seconds,
 ) -> list[Tuned]:
     if not isinstance(seconds, int | float) or not seconds > 0:
         raise InvalidInputError(f"seconds is {seconds!r}; expected a positive number")
@@ -88,7 +85,7 @@ def tune_cases(
         if left <= 0:
             warnings.warn(f"the {seconds} s ran out with {len(cases) - done} shapes untuned", stacklevel=3)
             break
-        result, key = search(case, left / (len(cases) - done), device, measure)
+        result, key = tune_case(case, left / (len(cases) - done), device, measure)
         results.append(result)
         table.store(devices.launcher_for(device, current_backend()).device, {key: Strategy.parse(result.strategy)})
         cache.forget_plans()
@@ -103,50 +100,27 @@ def gpu_to_time() -> torch.device:
     return gpu
 
 
-def search(case: Case, seconds: float, device: torch.device, measure: Callable[..., float]) -> tuple[Tuned, str]:
-    """The best plan found in the time, and the case's key in the table. Blocks are tried first, then knobs."""
-    start = time.monotonic()
-    launcher, tf32 = devices.launcher_for(device, current_backend()), allows_tf32()
-    exact = make_call(case, device, exact=True)
-    checked, want = check(exact), expected(exact)
-    problem, sample = describe(exact, checked), make_call(case, device)
+def tune_case(case: Case, seconds: float, device: torch.device, measure: Callable[..., float]) -> tuple[Tuned, str]:
+    """The best plan found in the time, and the case's key in the table."""
+    deadline, launcher = time.monotonic() + seconds, devices.launcher_for(device, current_backend())
+    exact, sample = make_call(case, device, exact=True), make_call(case, device)
+    checked, want, tf32 = check(exact), expected(exact), devices.allows_tf32()
+    problem = describe(exact, checked)
     if case.top_k:
-        exact, sample = (call._replace(lhs=call.lhs.by_rows()) for call in (exact, sample))
-    copies = timer.rotated(sample.tensors)
-    timings: dict[Strategy, float] = {}
+        exact, sample = (call._replace(lhs=call.lhs.with_own_rows()) for call in (exact, sample))
+    copies = rotated(sample.tensors)
 
-    def timed(plan: planner.Plan) -> float:
+    def timed(plan: Plan) -> float:
         run = launcher.bind(plan, checked.out_shape)
         if not is_right(run(exact.tensors), want, case.activation):
             warnings.warn(f"{plan.strategy} gives wrong results for {case}; please report this", stacklevel=2)
-            return float("inf")
+            return math.inf
         return measure(lambda *tensors: run(tensors), copies)
 
-    best = untuned = planner.plan(problem, Strategy(), launcher.device, tf32)
-    timings[best.strategy] = timed(best)
-    rounds: tuple[tuple[Any, float], ...] = (
-        (candidates.other_shapes, 0.6),
-        (candidates.other_knobs, 0.9),
-        (candidates.other_knobs, 1),
-    )
-    for others, share in rounds:
-        for strategy in others(problem, best.selection):
-            if time.monotonic() > start + share * seconds:
-                break
-            if problem.grouping and strategy.option_against_grouping():
-                continue
-            try:
-                plan = planner.plan(problem, strategy, launcher.device, tf32)
-                if plan.strategy in timings or plan.warnings:
-                    continue
-                timings[plan.strategy] = timed(plan)
-            except LayeredError:
-                continue  # this card or this problem can't have it
-            if timings[plan.strategy] < WORTH_SWITCHING * timings[best.strategy]:
-                best = plan
-    if timings[best.strategy] == float("inf"):
+    best, timings = search(problem, launcher.device, tf32, timed, deadline)
+    if timings[best] == math.inf:
         raise UnavailableError(
             f"no plan gives exact results for {case} on {launcher.device.name}; run `layered-mm doctor`"
         )
-    result = Tuned(str(case), str(best.strategy), timings[best.strategy], timings[untuned.strategy], len(timings))
-    return result, table.key(problem, None, tf32)
+    untuned, *_ = timings.values()
+    return Tuned(str(case), str(best), timings[best], untuned, len(timings)), table.key(problem, None, tf32)

@@ -16,11 +16,15 @@ from ..tensor import QuantizedTensor
 from ..tensor.subclass import parts_of
 from .cases import Case
 
-TOKENS = (1, 8, 16, 32, 64, 128, 256)
+TOKENS = (1, 4, 8, 16, 32, 64, 128, 256)
 
 
 def warmup(
-    model: torch.nn.Module, tokens: Iterable[int] = TOKENS, *, up_to: int | None = None, progress: bool | None = None
+    model: torch.nn.Module,
+    tokens: Iterable[int] | None = None,
+    *,
+    up_to: int | None = None,
+    progress: bool | None = None,
 ) -> None:
     """Runs each distinct `Linear` and module of experts on zeros, so that its kernels compile.
 
@@ -30,16 +34,16 @@ def warmup(
         up_to: covers every M up to this one instead, so that a server never compiles or plans under load.
         progress: shows a bar; by default only in a terminal or a notebook.
     """
-    if up_to is not None and (tokens is not TOKENS or type(up_to) is not int or not 0 < up_to <= MAX_EXTENT):
+    if up_to is not None and (tokens is not None or type(up_to) is not int or not 0 < up_to <= MAX_EXTENT):
         raise InvalidInputError(f"up_to is {up_to!r}; expected a positive integer, and no tokens beside it")
-    counts = [min(m, up_to or 320) for m in classes_up_to(up_to or 320)] if tokens is TOKENS else checked_tokens(tokens)
+    counts = [min(m, up_to or 320) for m in classes_up_to(up_to or 320)] if tokens is None else checked_tokens(tokens)
     layers = {_kind(layer): layer for layer in _layers(model)}
-    on_cpu = [*range(1, DIRECT_ROWS + 2), 16] if tokens is TOKENS else counts  # each has a kernel there
+    on_cpu = [*range(1, DIRECT_ROWS + 2), 16] if tokens is None else counts  # each has a kernel there
 
     def counts_for(layer: Any) -> list[int]:
-        if _uses_cpu(layer) or isinstance(layer, Linear) or tokens is not TOKENS:
+        if _uses_cpu(layer) or isinstance(layer, Linear) or tokens is not None:
             return on_cpu if _uses_cpu(layer) else counts
-        top_k = _top_k(layer)  # the classes are those of the number of ids
+        top_k = experts.top_k_of(layer)  # the classes are those of the number of ids
         return sorted({max(min(ids // top_k, counts[-1]), 1) for ids in classes_up_to(counts[-1] * top_k)})
 
     runs = [(layer, count) for layer in layers.values() for count in counts_for(layer)]
@@ -48,7 +52,7 @@ def warmup(
             case, device = _cases(layer, count)[0], next(layer.parameters()).device
             x = torch.zeros(count, case.k, dtype=case.dtype, device=device)
             if isinstance(layer, Linear):
-                layer.forward(x), layer.forward(x[None])
+                layer.forward(x)
             else:
                 ids = torch.arange(case.top_k, device=device).repeat(count, 1)
                 experts.forward(layer, x, ids, x.new_zeros(ids.shape))
@@ -59,7 +63,7 @@ def _kind(layer: Any) -> tuple[Any, ...]:
     parts = [
         x
         for each in weights
-        for x in (parts_of(each).tensors().values() if isinstance(each, QuantizedTensor) else [each])
+        for x in (parts_of(each).tensors.values() if isinstance(each, QuantizedTensor) else [each])
     ]
     layouts = [(part.shape, part.stride(), part.dtype, part.device) for part in parts]
     return *_cases(layer, 1), getattr(layer, "strategy", None), *layouts
@@ -90,16 +94,6 @@ def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:
     return layers
 
 
-def _top_k(module: Any) -> int:
-    """Configs have several names for it."""
-    counts = (
-        getattr(module.config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-    )
-    if (count := next((count for count in counts if isinstance(count, int)), None)) is None:
-        raise InvalidInputError(f"the config of {type(module).__name__} has no num_experts_per_tok; expected it set")
-    return count
-
-
 def _cases(layer: Any, tokens: int) -> list[Case]:
     def case(weight: torch.Tensor, n: int, k: int, **fields: Any) -> Case:
         if isinstance(weight, QuantizedTensor):
@@ -114,5 +108,7 @@ def _cases(layer: Any, tokens: int) -> list[Case]:
     cases = []
     for index, weight in enumerate(getattr(layer, name) for name in experts.stacks_of(layer)):
         count, n, k = (weight.mT if layer.is_transposed else weight).shape
-        cases.append(case(weight, n, k, batch=count, top_k=_top_k(layer), bias=layer.has_bias, shares_rows=index == 0))
+        cases.append(
+            case(weight, n, k, batch=count, top_k=experts.top_k_of(layer), bias=layer.has_bias, shares_rows=index == 0)
+        )
     return cases

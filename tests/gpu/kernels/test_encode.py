@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import torch_layered_mm as lmm
-from torch_layered_mm.backends import quantize_rows
+from torch_layered_mm.backends import find
 
 DTYPES = {"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
@@ -21,7 +21,8 @@ def test_it_matches_pytorch_s_casts_and_the_cpu_path(device, value, level, k, dt
     x = (torch.randn(2, 3, k) * torch.logspace(-7, 1, k)[torch.randperm(k)]).to(dtype)
     x[0, 0], x[0, 1] = 0, -3
     scheme = lmm.Scheme.parse(f"{value}-{level}")
-    codes, scale = (part.cpu() for part in quantize_rows(x.to(device), scheme, scale_dtype, symmetric))
+    tensors = (x.to(device),)
+    codes, scale = (part.cpu() for part in find("quantize", tensors, (str(scheme), scale_dtype, symmetric))(tensors))
 
     quotient = x.float() / scale.float().repeat_interleave(scheme.block[1] or k, -1)[..., :k]
     assert torch.equal(codes, (quotient.round() if value == "int8" else quotient).to(DTYPES[value]).view(torch.uint8))

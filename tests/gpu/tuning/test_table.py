@@ -55,6 +55,13 @@ def test_each_card_has_its_file_and_the_name_of_0_1_0_is_still_read(path):
     assert table.look_up(GPUS["h200"], "1x4096x4096x4096 bfloat16 bfloat16").algorithm == "tma"
 
 
+def test_an_entry_for_8_tokens_leaves_4_their_own_plan(path):
+    four, eight = (problem_of(make_call(Case(m, 4096, 4096, scheme="int4-g128"), "meta")) for m in (4, 8))
+    untuned = block_of(four)
+    table.store(H100, {table.key(eight, None, False): lmm.Strategy(block=(8, 64, 64), split_k=4)})
+    assert block_of(eight) == (8, 64, 64) != block_of(four) == untuned
+
+
 def test_a_bad_entry_costs_only_itself(path):
     path.write_bytes(SAMPLE.replace(b"tma:", b"tma:x_later=1,"))
     with pytest.warns(UserWarning, match="ignoring 1 entries.*x_later") as caught:

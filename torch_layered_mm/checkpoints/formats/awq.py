@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ...integers import block_count
-from ...quant.dtypes import FLOATS
+from ...quant.dtypes import FLOATS, WORDS
 from ...quant.packing import unpack
 from ...tensor.subclass import QuantizedTensor
-from ..conversions import WORDS, expect, from_fields
+from ..conversions import expect, from_fields
 from ..producer import LayerFormat, Producer
 from ..settings import Settings
 

@@ -54,7 +54,7 @@ def from_bitsandbytes(
         absmax = nested_quant_map[absmax.int()] * outer + state["nested_offset"]
     group = math.gcd(k, size)  # the blocks run on across the ends of rows
     scale = absmax[torch.arange(0, n * k, group, device=absmax.device) // size].view(n, k // group)
-    return build((packed << 4 | packed >> 4).view(n, k // 2), scale, Scheme(value, (1, group)), dtype)
+    return build(Scheme(value, (1, group)), dtype, codes=(packed << 4 | packed >> 4).view(n, k // 2), scale=scale)
 
 
 def _bitsandbytes_state(quant_state: Tensor, value: str) -> dict[str, Any]:

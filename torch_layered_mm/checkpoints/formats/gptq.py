@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ...integers import block_count
-from ...quant.dtypes import FLOATS
+from ...quant.dtypes import FLOATS, WORDS
 from ...tensor.subclass import QuantizedTensor
-from ..conversions import WORDS, bit_fields, expect, from_fields, order_of
+from ..conversions import bit_fields, expect, from_fields, order_of
 from ..producer import FormatOf, LayerFormat, Producer
 from ..settings import Settings
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ...errors import InvalidInputError
-from ...quant.parts import PART_NAMES
+from ...quant.part_table import PARTS
 from ...tensor.subclass import QuantizedTensor, parts_of
 from ..conversions import build
-from ..files import TensorSource
+from ..files import Files
 from ..producer import LayerFormat, Method
 from ..settings import Settings
 
@@ -21,7 +21,7 @@ TABLE_VERSIONS = (1, 2)  # 2 adds `weights` and `experts`, and 1 serves where th
 NOTICE = "this checkpoint is quantized: `import torch_layered_mm` before loading it"
 PRODUCER = None  # the table says how it is quantized, and not the config
 
-_SUFFIXES = {"codes": "weight", **{part: f"weight_{part}" for part in PART_NAMES[1:]}}
+_SUFFIXES = {part: f"weight_{part}" for part in PARTS} | {"codes": "weight"}
 
 
 class Table(NamedTuple):
@@ -34,7 +34,7 @@ class Table(NamedTuple):
 
 def write(weight: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A weight's tensors by their suffixes, and its entry in the table."""
-    parts = parts_of(weight).tensors()
+    parts = parts_of(weight).tensors
     tensors = {_SUFFIXES[name]: part.detach() for name, part in parts.items()}
     # With a leading 1 the codes fit no dense layer, so a reader that doesn't know the format fails at once.
     tensors["weight"] = tensors["weight"][None]
@@ -48,7 +48,7 @@ def write_table(
     return {METHOD: json.dumps({"format_version": 1, "layers": layers, "fused": fused} | added)}
 
 
-def read_table(files: TensorSource) -> Table:
+def read_table(files: Files) -> Table:
     where = f"{files.where()}: metadata {METHOD}"
     try:
         # A dense model that shares its config object with a quantized one is saved without a table.
@@ -61,11 +61,11 @@ def read_table(files: TensorSource) -> Table:
     def format_of(*names: str, kind: str = "") -> LayerFormat:
         layer = (weights if names[0] in weights.values else layers).child(names[0])
         scheme, dim = layer.get("scheme", lambda text: isinstance(text, str), "a scheme"), layer.choice("dim", -1, -2)
-        parts = layer.get("parts", _is_part_list, f"a list of {', '.join(PART_NAMES)}")
+        parts = layer.get("parts", _is_part_list, f"a list of {', '.join(PARTS)}")
 
         def convert(*tensors: Tensor, dtype: torch.dtype) -> QuantizedTensor:
             named: dict[str, Any] = dict(zip(parts, tensors, strict=True))
-            return build(named.pop("codes").squeeze(0), named.pop("scale"), scheme, dtype, dim=dim, **named)
+            return build(scheme, dtype, dim, **named | {"codes": named["codes"].squeeze(0)})
 
         return LayerFormat(convert, tuple(_SUFFIXES[part] for part in parts))
 
@@ -76,6 +76,4 @@ def read_table(files: TensorSource) -> Table:
 
 
 def _is_part_list(parts: Any) -> bool:
-    return (
-        isinstance(parts, list) and parts[:2] == ["codes", "scale"] and parts == [p for p in PART_NAMES if p in parts]
-    )
+    return isinstance(parts, list) and "codes" in parts and parts == [part for part in PARTS if part in parts]

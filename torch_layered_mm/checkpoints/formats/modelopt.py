@@ -18,10 +18,5 @@ def _from_config(settings: Settings) -> LayerFormat:
     return LayerFormat(functools.partial(from_nvfp4, divides=False), ("weight", "weight_scale", "weight_scale_2"))
 
 
-PRODUCER = Producer(
-    "modelopt",
-    _from_config,
-    ("weight_scale", "weight_scale_2"),
-    side_file="hf_quant_config.json",
-    side_key="quantization",
-)
+_MARKS = ("weight_scale", "weight_scale_2")
+PRODUCER = Producer("modelopt", _from_config, _MARKS, side_file="hf_quant_config.json", side_key="quantization")

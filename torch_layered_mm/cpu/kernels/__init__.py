@@ -2,7 +2,7 @@
 
     batch.py        threads; which rows and columns each one computes
     groups.py       the same for a grouped product
-      rows.py         copies rows of the lhs into records, in the multiplicand's type
+      rows.py         packs rows of the lhs, in the multiplicand's type
       global_.py      the K loop
         readers.py      brings a stage of the weight's codes into words, one column in each lane
         stage.py        decodes a word into multiplicands

@@ -17,7 +17,7 @@ from .tile import INSTRUCTION_SETS
 from .views import TASK_FIELDS, Struct, call_at
 
 STRIP_ROWS = (48, 256)  # enough to repay decoding the weight again for each strip
-STRIP_BYTES = 4 << 20  # of records, within those rows
+STRIP_BYTES = 4 << 20  # of the packed lhs, within those rows
 BLOCK_COLUMNS = 1024  # of a weight that is contiguous along N, which is then read in long lines
 THREAD_WORK = 1 << 18  # the least that is worth a thread, in weights times (rows + 3)
 
@@ -38,7 +38,7 @@ def generate(name: str, config: WeightConfig, layers: Layers) -> Builder:
     call = call_at(*b.function(name, 1))
     m, shared = call["m"], Struct(b.stack(8 * len(_SHARED_FIELDS)), _SHARED_FIELDS)
     rows = strip_height(m, most_rows(call, config), config)
-    strips, tiles = cdiv(m, rows), cdiv(call["n"], isa.columns)
+    strips, tiles = cdiv(m, rows), tile_count(call, config)
     shared["call"], shared["status"] = call.address, 0
     shared["rows"], shared["strips"], shared["tiles"] = rows, strips, tiles
 
@@ -47,6 +47,10 @@ def generate(name: str, config: WeightConfig, layers: Layers) -> Builder:
     b.call("torch_parallel_for", I32, 0, units, grain, b.address_of(f"{name}_worker"), shared.address)
     b.finish(shared["status"])
     return b
+
+
+def tile_count(call: Struct, config: WeightConfig) -> Value:
+    return cdiv(call["n"], INSTRUCTION_SETS[config.tile.instruction_set].columns)
 
 
 def most_rows(call: Struct, config: WeightConfig) -> Value:
@@ -84,14 +88,14 @@ def working(shared: Struct, config: WeightConfig) -> Iterator[tuple[Struct, list
     """The rest of a worker, which gets a task with scratch memory, and a status to carry."""
     b = shared.address.b
     task, rows = Struct(b.stack(8 * len(TASK_FIELDS)), TASK_FIELDS), shared["rows"]
-    records = rows * _row_bytes(call_at(shared["call"]), config)
+    packed_lhs = rows * _row_bytes(call_at(shared["call"]), config)
     stage, totals = StageLayout(config).size, 4 * rows * _block_columns(config)
 
-    scratch = b.call("malloc", I64, LINE + stage + totals + records)
+    scratch = b.call("malloc", I64, LINE + stage + totals + packed_lhs)
     status = [b.index(NO_MEMORY)]
     with b.when(scratch > 0, status):
         status[0], aligned = b.index(0), (scratch + LINE) & -LINE
-        task["stage"], task["totals"], task["records"] = aligned, aligned + stage, aligned + stage + totals
+        task["stage"], task["totals"], task["packed_lhs"] = aligned, aligned + stage, aligned + stage + totals
         yield task, status
         b.call("free", VOID, scratch)
     with b.when(status[0] > 0, rarely=True):

@@ -24,7 +24,7 @@ def generate(name: str, config: EpilogueConfig) -> Builder:
     out = View(config.out, call, task, axis=1, size=n // gate)
     seen = [b.constant(vector(F32, count), 0)]  # NaN once a sum is not finite
     with b.loop(0, rows, carried=seen) as index, b.loop(0, columns, count, seen) as offset:
-        row, column = row_at(task, index, config.listed), first_column + offset
+        row, column = row_at(task, index, config.gathered), first_column + offset
         place = (offset // isa.columns * rows + index) * isa.columns + offset % isa.columns
         y = b.load(vector(F32, count), totals + 4 * place)
         if config.reports_overflow:

@@ -37,7 +37,7 @@ def generate(name: str, config: WeightConfig, row_count: int) -> Builder:
     call, task = begin_task(b, name)
     reader, k, first_column, columns = Reader(config, call, task), call["k"], task["first_column"], task["columns"]
     rows, tiles = b.index(row_count or task["rows"]), cdiv(columns, isa.columns)
-    records, totals, layout = task["records"], task["totals"], reader.layout
+    packed_lhs, totals, layout = task["packed_lhs"], task["totals"], reader.layout
     b.call("memset", I64, totals, b.constant(I32, 0), tiles * rows * layout.row)
     half, record = layout.code_bytes // 2, record_bytes(config.tile)
     next_block = reader.codes + (first_column + columns) * reader.stride
@@ -46,12 +46,12 @@ def generate(name: str, config: WeightConfig, row_count: int) -> Builder:
     with b.loop(0, k, DEPTH) as k0, b.loop(0, tiles) as tile:
         column, depth = first_column + tile * isa.columns, b.minimum(k - k0, DEPTH)
         stage = _Stage(config, reader, depth)
-        stage_records, tile_totals = records + k0 // DEPTH * rows * record, totals + tile * rows * layout.row
+        stage_lhs, tile_totals = packed_lhs + k0 // DEPTH * rows * record, totals + tile * rows * layout.row
         # Each stage fetches as much of the next block, in the order of memory and spread over all of its own work.
         ahead = next_block + (k0 // DEPTH * tiles + tile) * layout.code_bytes
         if row_count != PANEL:
             reader.read(column, k0, depth, ahead)
-            stage.multiply(stage.decoded, row_count, stage_records, tile_totals, Fetch(ahead + half, half, half))
+            stage.multiply(stage.decoded, row_count, stage_lhs, tile_totals, Fetch(ahead + half, half, half))
         else:
             reader.read(column, k0, depth, None)
             stage.fill_panel()
@@ -59,7 +59,7 @@ def generate(name: str, config: WeightConfig, row_count: int) -> Builder:
                 with b.when(first < stop), b.loop(first, stop, count) as row:
                     fetch = Fetch(ahead + row // isa.rows * share, share, layout.code_bytes)
                     stage.multiply(
-                        stage.from_panel, count, stage_records + row * record, tile_totals + row * layout.row, fetch
+                        stage.from_panel, count, stage_lhs + row * record, tile_totals + row * layout.row, fetch
                     )
     b.finish()
     return b
@@ -131,20 +131,21 @@ class _Stage:
         for places in self._panel_places(offset):
             yield tuple(self.b.load(self.multiplicands, place) for place in places)
 
-    def multiply(self, weights: Weights, rows: int, records: Value, totals: Value, fetch: Fetch) -> None:
+    def multiply(self, weights: Weights, rows: int, packed_lhs: Value, totals: Value, fetch: Fetch) -> None:
         """Adds the stage's products for `rows` rows to their totals."""
         b, tile = self.b, self.tile
-        row_records = [records + row * record_bytes(tile) for row in range(rows)]
+        row_lhs = [packed_lhs + row * record_bytes(tile) for row in range(rows)]
         size = rows * record_bytes(tile)
-        next_records = Fetch(records + size, size, size)  # those of many rows exceed the cache
+        next_lhs = Fetch(packed_lhs + size, size, size)  # those of many rows exceed the cache
         with b.loop(0, self.depth, tile.span) as first:
-            headers = [header_at(record, first, tile) for record in row_records]
+            headers = [header_at(record, first, tile) for record in row_lhs]
             sums = [start for start in map(self._start, headers) for _ in self.parts]
             runs = b.loop(first, b.minimum(first + tile.span, self.depth), self.run, sums)
             with nullcontext(first) if self.run == tile.span else runs as offset:
                 self._prefetch(fetch if self.config.along_k else None, offset, level=2)
-                self._prefetch(next_records if weights == self.from_panel else None, offset, level=1)
-                sums[:] = self._run(sums, weights(offset), records + offset * tile.multiplicand.itemsize, rows)
+                self._prefetch(next_lhs if weights == self.from_panel else None, offset, level=1)
+                x, element = packed_lhs + offset * tile.multiplicand.itemsize, self.multiplicands.element
+                sums[:] = self.dot.run(sums, weights(offset), rows, x, record_bytes(tile), element)
             self._add_to_totals(sums, headers, first, totals)
 
     def _prefetch(self, fetch: Fetch | None, offset: Value, level: int) -> None:
@@ -157,20 +158,6 @@ class _Stage:
         if self.tile.is_integer and integers_of(self.tile).bias:
             return self.b.load(I32, header + START).splat(self.isa.lanes)
         return self.b.constant(self.multiplicands, 0)
-
-    def _run(self, sums: list[Value], steps: Iterator[tuple[Value, ...]], x: Value, rows: int) -> list[Value]:
-        """`sums` has a vector for each row and part of the tile, and `x` is the first row's place in its record."""
-        b, dot, lanes, record = self.b, self.dot, self.isa.lanes, record_bytes(self.tile)
-        zero = b.constant(vector(dot.element, lanes * dot.sums_per_lane), 0)
-        partial = [zero if dot.fold else total for total in sums]
-        for step, vectors in enumerate(steps):
-            for row in range(rows):
-                four_bytes = b.load(self.multiplicands.element, x + (row * record + 4 * step)).splat(lanes)
-                for index, weights in enumerate(vectors, row * len(vectors)):
-                    partial[index] = dot.step(partial[index], weights, four_bytes)
-        if dot.fold is None:
-            return partial
-        return [total + dot.fold(part) for total, part in zip(sums, partial, strict=True)]
 
     def _add_to_totals(self, sums: list[Value], headers: list[Value], offset: Value, totals: Value) -> None:
         """Integer sums get their zeros and scales here, once for each span."""

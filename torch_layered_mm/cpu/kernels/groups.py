@@ -7,7 +7,7 @@ import torch
 
 from ...integers import cdiv
 from ..config import NO_MEMORY, PANEL, WeightConfig
-from .batch import THREAD_WORK, Layers, compute_tiles, find_matrices, most_rows, strip_height, working
+from .batch import THREAD_WORK, Layers, compute_tiles, find_matrices, most_rows, strip_height, tile_count, working
 from .builder import I32, I64, VOID, Builder, Value
 from .numbers import stored_type
 from .tile import INSTRUCTION_SETS
@@ -24,7 +24,7 @@ def generate(name: str, config: WeightConfig, layers: Layers, tallest: int, ids_
     """`tallest` is the most rows in a strip, or PANEL."""
     b, width = Builder(), INSTRUCTION_SETS[config.tile.instruction_set].columns
     _generate_worker(b, f"{name}_worker", config, layers)
-    address, ids = b.function(name, 2)
+    (address,) = b.function(name, 1)
     call, shared = call_at(address), Struct(b.stack(8 * len(_SHARED_FIELDS)), _SHARED_FIELDS)
     m, experts = call["m"], call["batches"]
     shared["call"], shared["status"] = address, NO_MEMORY
@@ -33,7 +33,7 @@ def generate(name: str, config: WeightConfig, layers: Layers, tallest: int, ids_
     with b.when(ends > 0):
         order = ends + 8 * (experts + 1)
         shared["status"], shared["order"], shared["strips"] = 0, order, order + 8 * m
-        _sort(call, ids, ids_dtype, ends, order)
+        _sort(call, call["ids"], ids_dtype, ends, order)
         cost = _cut_into_strips(shared, ends, config, tallest)
         with b.when(cost > 0):
             grain = b.select(call["one_thread"] > 0, cost, cdiv(THREAD_WORK, width * call["k"]))
@@ -72,7 +72,7 @@ def _sort(call: Struct, ids: Value, dtype: torch.dtype, ends: Value, order: Valu
 def _cut_into_strips(shared: Struct, ends: Value, config: WeightConfig, tallest: int) -> Value:
     """Gives the cost of all."""
     b, call = ends.b, call_at(shared["call"])
-    tiles = cdiv(call["n"], INSTRUCTION_SETS[config.tile.instruction_set].columns)
+    tiles = tile_count(call, config)
     shared["rows"], shared["end"] = 1, shared["strips"]
     carried = [b.index(0), b.index(0)]  # the cost so far, and the expert's first row
     with b.loop(0, call["batches"], carried=carried) as expert:
@@ -94,7 +94,7 @@ def _generate_worker(b: Builder, name: str, config: WeightConfig, layers: Layers
     low, high, address = b.function(name, 3)
     shared = Struct(address, _SHARED_FIELDS)
     call = call_at(shared["call"])
-    tiles = cdiv(call["n"], INSTRUCTION_SETS[config.tile.instruction_set].columns)
+    tiles = tile_count(call, config)
     with working(shared, config) as (task, status), b.loop(shared["strips"], shared["end"], _STRIP_BYTES, status) as at:
         strip = Struct(at, _STRIP_FIELDS)
         first, stop = (

@@ -1,6 +1,6 @@
-"""Copies a block of the lhs's rows into records, which the K loop reads in the order of memory.
+"""Packs a block of the lhs's rows, so that the K loop reads them in the order of memory.
 
-There is a record for each stage of K and each row, rows innermost:
+The packed lhs has a record for each stage of K and each row, rows innermost:
 
     DEPTH multiplicands, in the decoder's order, with zeros past K
     with integers, for each span: its scale, the sum of its multiplicands, and what the weights' bias takes from a sum
@@ -33,15 +33,15 @@ def header_at(record: Value, offset: Value, tile: TileConfig) -> Value:
 def generate(name: str, config: RowsConfig) -> Builder:
     b, tile = Builder(), config.tile
     call, task = begin_task(b, name)
-    k, rows, records = call["k"], task["rows"], task["records"]
+    k, rows, packed_lhs = call["k"], task["rows"], task["packed_lhs"]
     data = View(config.data, call, task, axis=1, size=k)
     scales = config.scale and View(config.scale, call, task, axis=1, size=k)
     count = math.gcd(tile.span, config.scale.blocks[1] if config.scale else 0)
     order = order_of(tile)
 
     with b.loop(0, k, DEPTH) as k0, b.loop(0, rows) as row, b.loop(0, DEPTH, count) as offset:
-        record = records + (k0 // DEPTH * rows + row) * record_bytes(tile)
-        source, at = row_at(task, row, config.listed), k0 + offset
+        record = packed_lhs + (k0 // DEPTH * rows + row) * record_bytes(tile)
+        source, at = row_at(task, row, config.gathered), k0 + offset
         with b.when(at < k):
             x = [data.load(source, at, count=count)]
             scale = scales.scalar(source, at) if scales else None

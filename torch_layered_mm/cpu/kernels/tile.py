@@ -4,7 +4,7 @@ A lane has 32 bits, so it holds one float32, two int16 or four int8 of its colum
 products. The lhs's four bytes are the same in every lane.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -26,9 +26,30 @@ class Dot(NamedTuple):
     def is_narrow(self) -> bool:
         return self.element == I16
 
+    def run(
+        self, sums: list[Value], steps: Iterable[tuple[Value, ...]], rows: int, x: Value, stride: int, element: Type
+    ) -> list[Value]:
+        """Adds some steps to `sums`, which has a vector for each row and each part of the tile.
+
+        `x` is the first row's address. An instruction that takes several rows at once overrides this loop.
+        """
+        lanes = sums[0].count
+        zero = sums[0].b.constant(vector(self.element, lanes * self.sums_per_lane), 0)
+        partial = [zero if self.fold else total for total in sums]
+        for step, vectors in enumerate(steps):
+            for row in range(rows):
+                four_bytes = x.b.load(element, x + (row * stride + 4 * step)).splat(lanes)
+                for index, weights in enumerate(vectors, row * len(vectors)):
+                    partial[index] = self.step(partial[index], weights, four_bytes)
+        if self.fold is None:
+            return partial
+        return [total + self.fold(part) for total, part in zip(sums, partial, strict=True)]
+
 
 class InstructionSet(NamedTuple):
-    features: tuple[str, ...]  # by LLVM's names
+    features: Mapping[str, str]  # from PyTorch's name for each to LLVM's
+    flags: tuple[str, ...]  # what else LLVM is told
+    halves: Mapping[torch.dtype, tuple[str, ...]]  # features with which oneDNN's 16-bit products beat a float32 kernel
     lanes: int
     vectors: int  # of columns in a tile
     rows: int  # in a tile, as many as the registers hold
@@ -86,33 +107,35 @@ def _widening() -> Dot:
 
 
 _FLOATS = Dot(lambda sums, weights, x: sums.b.fma(weights, x, sums), F32)
-_AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX2 = {"avx2": "avx2", "fma3": "fma", "f16c": "f16c"}
+_AVX512 = _AVX2 | {f"avx512_{name}": f"avx512{name}" for name in ("f", "bw", "dq", "vl")}
+_X86_HALVES = {torch.bfloat16: ("amx_bf16", "avx512_bf16"), torch.float16: ("amx_fp16",)}
+
+_WIDE = InstructionSet(
+    _AVX512, ("64bit",), _X86_HALVES, lanes=16, vectors=2, rows=8,
+    int16=_pairs("llvm.x86.avx512.pmaddw.d.512"),
+    int8=_byte_pairs("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+    look_up_bytes="llvm.x86.avx512.pshuf.b.512",
+    look_up_floats="llvm.x86.avx512.permvar.sf.512",
+)  # fmt: skip
 
 # The first that a processor has is used.
 INSTRUCTION_SETS = {
-    "avx512-vnni": InstructionSet(
-        (*_AVX512, "avx512vnni"), lanes=16, vectors=2, rows=8,
+    "avx512-vnni": _WIDE._replace(
+        features=_AVX512 | {"avx512_vnni": "avx512vnni"},
+        flags=("64bit", "fast-dpwssd"),  # without the second, LLVM splits that instruction in two
         int16=_fused("llvm.x86.avx512.vpdpwssd.512", I32),
         int8=_fused("llvm.x86.avx512.vpdpbusd.512", I32, signed_weights=False),
-        look_up_bytes="llvm.x86.avx512.pshuf.b.512",
-        look_up_floats="llvm.x86.avx512.permvar.sf.512",
     ),
-    "avx512": InstructionSet(
-        _AVX512, lanes=16, vectors=2, rows=8,
-        int16=_pairs("llvm.x86.avx512.pmaddw.d.512"),
-        int8=_byte_pairs("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
-        look_up_bytes="llvm.x86.avx512.pshuf.b.512",
-        look_up_floats="llvm.x86.avx512.permvar.sf.512",
-    ),
+    "avx512": _WIDE,
     "avx2": InstructionSet(
-        _AVX2, lanes=8, vectors=2, rows=6,
+        _AVX2, ("64bit",), _X86_HALVES, lanes=8, vectors=2, rows=6,
         int16=_pairs("llvm.x86.avx2.pmadd.wd"),
         int8=_byte_pairs("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
         look_up_bytes="llvm.x86.avx2.pshuf.b",
     ),
     "neon": InstructionSet(
-        ("neon", "dotprod"), lanes=4, vectors=4, rows=4,
+        {"neon": "neon", "dot": "dotprod"}, (), {torch.bfloat16: ("bf16",)}, lanes=4, vectors=4, rows=4,
         int16=_widening(),
         int8=_fused("llvm.aarch64.neon.sdot.v4i32.v16i8", I8),
         look_up_bytes="llvm.aarch64.neon.tbl1.v16i8",

@@ -7,7 +7,7 @@ from .builder import I64, Builder, Value, ValueLike, vector
 from .numbers import stored_type, to_float32
 
 # What the batch layer hands to the others: one matrix of each tensor, a block of its output, and scratch memory.
-TASK_FIELDS = (*ADDRESSES, "first_row", "rows", "first_column", "columns", "records", "totals", "stage", "order")
+TASK_FIELDS = (*ADDRESSES, "first_row", "rows", "first_column", "columns", "packed_lhs", "totals", "stage", "order")
 
 
 class Struct:
@@ -37,10 +37,10 @@ def begin_task(b: Builder, name: str) -> tuple[Struct, Struct]:
     return call_at(call), Struct(task, TASK_FIELDS)
 
 
-def row_at(task: Struct, index: Value, listed: bool) -> Value:
+def row_at(task: Struct, index: Value, gathered: bool) -> Value:
     """The row of the lhs and of the output that a task has at this index."""
     place = task["first_row"] + index
-    return index.b.load(I64, task["order"] + 8 * place) if listed else place
+    return index.b.load(I64, task["order"] + 8 * place) if gathered else place
 
 
 class View:

@@ -94,14 +94,7 @@ def gather_matmul(
 def outer_sums(
     starts: tl.tensor,
     lhs: tl.tensor,
-    lhs_scale: tl.tensor,
-    lhs_zero: tl.tensor,
     rhs: tl.tensor,
-    rhs_scale: tl.tensor,
-    rhs_zero: tl.tensor,
-    alpha: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
     out: tl.tensor,
     sizes: tl.tuple,
     strides: tl.tuple,
@@ -113,10 +106,7 @@ def outer_sums(
     own = Sizes(
         sizes.m, sizes.n, tl.load(starts + block.batch + 1) - first, sizes.batches, sizes.splits, sizes.slice_steps
     )
-    _compute(
-        block, first, lhs, lhs_scale, lhs_zero, rhs, rhs_scale, rhs_zero,
-        alpha, bias, residual, out, own, strides, CONFIG,
-    )  # fmt: skip
+    _compute(block, first, lhs, None, None, rhs, None, None, None, None, None, out, own, strides, CONFIG)
 
 
 @triton.jit

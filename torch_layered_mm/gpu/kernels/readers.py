@@ -105,9 +105,9 @@ def fetch(source: Source, cursor: tl.tensor, k: tl.tensor, STAGE: tl.constexpr, 
     scale = tl.full((), 0, tl.int32)
     zero = scale
     if STAGE.scaling is not None and STAGE.scaling != "total":
-        scale = load_beside(source, source.scale, k, READER, READER.scale)
+        scale = load_scale_or_zero(source, source.scale, k, READER, READER.scale)
     if READER.zero is not None:
-        zero = load_beside(source, source.zero, k, READER, READER.zero)
+        zero = load_scale_or_zero(source, source.zero, k, READER, READER.zero)
     return Fetched(data, scale, zero)
 
 
@@ -122,7 +122,7 @@ def prefetch(source: Source, k: tl.tensor, READER: tl.constexpr) -> None:
 
 
 @triton.jit
-def load_beside(source: Source, view: View, k: tl.tensor, READER: tl.constexpr, VIEW: tl.constexpr) -> tl.tensor:
+def load_scale_or_zero(source: Source, view: View, k: tl.tensor, READER: tl.constexpr, VIEW: tl.constexpr) -> tl.tensor:
     """The scales or the zeros of the step at `k`."""
     return views.load(view, (source.first_row, k), (source.rows, source.k), READER.rows, READER.depth, VIEW)
 

@@ -71,13 +71,13 @@ def entries(
         positions  |0      32     64     96     |128    160    192    224    |    SIZE = 128
         entries     0      0      0      1       1      1      2      2           COVERS = 96
 
-    Along a listed axis, `start` is all the positions, and each gets an entry.
+    Along a gathered axis, `start` is all the positions, and each gets an entry.
     """
     COVERS: tl.constexpr = AXIS.covers
     if COVERS == 0:
         index = tl.zeros((1,), tl.int32)
         return index, index == 0
-    elif AXIS.listed:
+    elif AXIS.gathered:
         return start // COVERS, start < end
     else:
         RUN: tl.constexpr = gcd(COVERS, SIZE)

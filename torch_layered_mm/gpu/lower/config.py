@@ -13,7 +13,7 @@ class AxisConfig(NamedTuple):
     covers: int  # as in `Axis`
     slot: int  # where the kernel's `strides` argument has this axis's stride
     whole_tiles: bool = False  # no tile reaches past the end, so no mask is needed
-    listed: bool = False  # a tile's positions are a vector of any, in place of a range
+    gathered: bool = False  # a tile's positions are a vector of any, in place of a range
 
     @property
     def is_contiguous(self) -> bool:
@@ -34,8 +34,8 @@ class ReaderConfig(NamedTuple):
     rows: int
     depth: int
     data: ViewConfig
-    scale: ViewConfig | None
-    zero: ViewConfig | None
+    scale: ViewConfig | None = None
+    zero: ViewConfig | None = None
     precompute: bool = False
     transposed: bool = False  # the rows are contiguous, so `data` is (K, rows)
     batched: bool = False  # a descriptor has a batch axis

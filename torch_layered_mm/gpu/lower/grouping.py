@@ -28,15 +28,15 @@ def buffers(problem: Problem) -> dict[str, Buffer]:
     }
 
 
-def bind(problem: Problem, binder: Binder) -> tuple[str, tuple[str, ...]]:
-    """The entry, and the arguments that it takes before the matmul's."""
+def bind(problem: Problem, binder: Binder, names: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    """The entry, and its arguments in place of the matmul's `names`."""
     assert problem.grouping is not None
     pointers = _pointers(problem, problem.grouping.ids)
     if not problem.gathers_rows:
         binder.pointers["ids"] = pointers["ids"]
-        return "outer_sums", ("ids",)
+        return "outer_sums", ("ids", "lhs", "rhs", "out")
     binder.pointers |= {name: pointers[name] for name in (("starts", "order") if bins(problem) else ("ids",))}
-    return "gather_matmul", ("ids", "starts", "order")
+    return "gather_matmul", ("ids", "starts", "order", *names)
 
 
 def launches(selection: Selection, matmul: Launch) -> tuple[Launch, ...]:

@@ -96,7 +96,7 @@ class Binder:
                 self.strides.append(stride if shape[index] > block else 0)  # an unused stride may be any size
                 self.stride_divisors.append(size)
         *batch, row, col = configs
-        row = row._replace(listed=self.lists_rows and sizes[0] == "m")
+        row = row._replace(gathered=self.lists_rows and sizes[0] == "m")
         return ViewConfig(tuple(batch), row, col, self.offsets, packed)
 
     def divides(self, size: str, divisor: int) -> None:

@@ -1,11 +1,9 @@
 """Turns a valid selection into launches: each layer's config, the arguments and the grid."""
 
-import torch
-
-from ...call.call import NAMES, TERMS
+from ...call.call import OPERAND_TENSORS, TERMS
 from ...integers import cdiv
 from ...problem.problem import OperandLayout
-from ...quant.dtypes import E8M0, FLOAT8S
+from ...quant.dtypes import FLOAT8S
 from ..select import hypercube
 from ..select.resources import epilogue_pieces, max_registers
 from ..select.selection import Selection
@@ -37,22 +35,13 @@ def matmul_launches(selection: Selection) -> tuple[Launch, ...]:
     else:
         epilogue, binder.pointers["out"] = None, split_k.bind_partials(problem, binder)
 
-    block = GlobalConfig(
-        left,
-        right,
-        _tile(selection),
-        selection.swap,
-        selection.stages,
-        selection.options.prefetches,
-        epilogue,
-        binder.offsets,
-    )
+    tile, prefetch = _tile(selection), selection.options.prefetches
+    block = GlobalConfig(left, right, tile, selection.swap, selection.stages, prefetch, epilogue, binder.offsets)
     config = MatmulConfig(_name(selection), _batch(selection), block)
-    sizes, names = split_k.sizes_of(selection), (*NAMES["lhs"].tensors, *NAMES["rhs"].tensors, *TERMS, "out")
+    sizes, names = split_k.sizes_of(selection), (*OPERAND_TENSORS["lhs"], *OPERAND_TENSORS["rhs"], *TERMS, "out")
     entry = "matmul"
     if problem.grouping:
-        entry, routing = grouping.bind(problem, binder)
-        names = (*routing, *names)
+        entry, names = grouping.bind(problem, binder, names)
     matmul = binder.launch(entry, config, names, sizes, hypercube.grid(selection), selection.warps)
     # Told no limit, ptxas sometimes spills a few bytes to reach a round number of registers.
     has_limit = selection.device.capabilities.has_register_limit and not selection.algorithm.reader.is_specialized
@@ -81,13 +70,13 @@ def _tile(selection: Selection) -> TileConfig:
         warp_split=selection.warp_split,
         scaled=_scaled(left.side) if dtypes.is_scaled else None,
         opaque_zeros=selection.feeds_wgmma_from_registers and not selection.risks_wgmma_fault,
-        merges_scales=not any(side.scale and side.scale.dtype in E8M0 for side in (left.side, right.side)),
+        merges_scales=not any(side.scale_kind and side.scale_kind.is_power_of_two for side in (left.side, right.side)),
     )  # fmt: skip
 
 
 def _scaled(side: OperandLayout) -> ScaledConfig:
-    assert side.scale is not None
-    return ScaledConfig(side.label, torch.uint8 if side.scale.dtype in E8M0 else side.scale.dtype)
+    assert side.scale_kind is not None
+    return ScaledConfig(side.label, side.scale_kind.stored_as)
 
 
 def _batch(selection: Selection) -> BatchConfig:

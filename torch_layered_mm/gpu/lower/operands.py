@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from ...call.call import NAMES
+from ...call.call import PART_ARGUMENTS
 from ...integers import cdiv
 from ...problem.lines import line
 from ...problem.problem import ALIGNMENT, WHOLE, Layout, OperandLayout
-from ...quant.operand import OPERAND_PARTS
 from ..select.selection import Selection, Tiled
 from .config import OperandConfig, ReaderConfig, StageConfig, ViewConfig
 from .launch import Binder, Descriptor, Pointer
@@ -24,8 +23,8 @@ def operand_config(selection: Selection, operand: Tiled, binder: Binder) -> Oper
     shape, (kind, has_descriptors, _) = selection.problem.shape(name), selection.algorithm.reader
     stage = stage_config(side, register, selection.scaling_of(side), selection.device)
     # Triton pipelines a tile whose rows are contiguous only if it reaches the dot with no transposition.
-    may_turn = has_descriptors or stage.packed_rows or operand == selection.operands[1]
-    transposed = may_turn and line(side.loaded, shape).axis == -2
+    may_transpose = has_descriptors or stage.packed_rows or operand == selection.operands[1]
+    transposed = may_transpose and line(side.loaded, shape).axis == -2
     reader = reader_config(
         name, side, stage, shape, "mk" if name == "lhs" else "nk", (rows, selection.depth), transposed, binder
     )
@@ -37,14 +36,17 @@ def operand_config(selection: Selection, operand: Tiled, binder: Binder) -> Oper
     whole_rows = name == "rhs" and shape[-2] % rows == 0
     has_fixed_k = selection.problem.gathers_rows or not selection.problem.grouping
     whole_steps = has_fixed_k and shape[-1] % selection.depth == 0 and not selection.options.prefetches
-    views = {part: _unmasked(getattr(reader, part), whole_rows, whole_steps) for part in OPERAND_PARTS}
+    views = {part: _unmasked(getattr(reader, part), whole_rows, whole_steps) for part in side.layouts()}
     if reader.transposed:
         views["data"] = _unmasked(reader.data, whole_steps, whole_rows)
     reader = reader._replace(kind=kind, precompute=selection.precompute, **views)  # type: ignore[arg-type]
     if selection.stages > 1 and not selection.dtypes.is_scaled and selection.device.capabilities.has_async_loads:
-        zero = _pipelined(selection, reader, reader.zero, binder.pointers.get(NAMES[name].zero))
-        scale = _pipelined(selection, reader, reader.scale, binder.pointers.get(NAMES[name].scale))
-        reader = reader._replace(zero=zero, scale=reader.scale if stage.scaling == "total" else scale)
+        pipelined: dict[str, Any] = {
+            part: _pipelined(selection, reader, getattr(reader, part), binder.pointers.get(argument))
+            for part, argument in PART_ARGUMENTS[name].items()
+            if part != "scale" or stage.scaling != "total"
+        }
+        reader = reader._replace(**pipelined)
     if has_descriptors:
         reader = _described(reader, name, side.loaded, shape, binder)
     return OperandConfig(reader, stage)
@@ -63,22 +65,18 @@ def reader_config(
     data = side.loaded
     if data.dtype.itemsize == 1 and (stage.decode or side.format):
         data = data._replace(dtype=torch.uint8 if stage.decode else stage.register)
-    scale = (
-        side.scale._replace(dtype=torch.uint8)
-        if side.scale and (stage.scale_decode or stage.scaling == "native")
-        else side.scale
-    )
-    order = _turned if transposed else tuple
-    return ReaderConfig(
-        "pointers", tile[0], tile[1],
-        binder.view(name, data._replace(axes=order(data.axes)), order(shape), "".join(order(sizes)), packed=True),
-        scale and binder.view(NAMES[name].scale, scale, shape, sizes),
-        side.zero and binder.view(NAMES[name].zero, side.zero, shape, sizes),
-        transposed=transposed,
-    )  # fmt: skip
+    others = dict(side.others)
+    if side.scale and (stage.scale_decode or stage.scaling == "native"):
+        others["scale"] = side.scale._replace(dtype=torch.uint8)
+    order = _transposed if transposed else tuple
+    codes = binder.view(name, data._replace(axes=order(data.axes)), order(shape), "".join(order(sizes)), packed=True)
+    views: dict[str, Any] = {
+        part: binder.view(PART_ARGUMENTS[name][part], x, shape, sizes) for part, x in others.items()
+    }
+    return ReaderConfig("pointers", tile[0], tile[1], codes, **views, transposed=transposed)
 
 
-def _turned(axes: Sequence[T]) -> tuple[T, ...]:
+def _transposed(axes: Sequence[T]) -> tuple[T, ...]:
     return (*axes[:-2], axes[-1], axes[-2])
 
 

@@ -18,12 +18,14 @@ from .launch import AnyRows, Binder, Launch, offset_dtype
 _TILE = 2048
 
 
-def quantize_launch(x: Tensor, scheme: Scheme, scale_dtype: torch.dtype, symmetric_range: bool) -> Launch:
+def quantize_launch(
+    x: Tensor, alignment: int, scheme: Scheme, scale_dtype: torch.dtype, symmetric_range: bool
+) -> Launch:
     """For a 2-D `x`, contiguous codes, and scales that are contiguous along the rows."""
     rows, k = shape = (x.shape[0], x.shape[1])
     group = min(scheme.block[1] or k, k)
     groups, chunk = cdiv(k, group), min(ceil_power_of_two(group), _TILE)
-    layout = dense_layout(x, shape)
+    layout = dense_layout(x, shape)._replace(alignment=alignment)
     binder = Binder((), offset_dtype(layout.span(shape)))
     views = (
         binder.view("x", layout, shape, "mn"),

@@ -1,9 +1,12 @@
 """The stage layer's config: how one operand's stored data becomes values in the register dtype."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from ...problem.problem import OperandLayout
-from ...quant.dtypes import E8M0, HALVES, wide
+from ...quant.dtypes import HALVES, wide
 from ...quant.formats import FORMATS, Format
 from ..select.dtypes import decodes_in_halves, has_ptx_decoder, stored_as
 from ..target.device import Device
@@ -56,9 +59,12 @@ def _decode(
 
 
 def _scale_decode(side: OperandLayout, dtype: torch.dtype, device: Device) -> DecodeConfig | None:
-    dtype = dtype if dtype in HALVES else torch.float32
-    if side.scale and side.scale.dtype in E8M0:
-        return DecodeConfig("e8m0", 8, (), None, dtype)
-    if side.scale and side.scale.dtype == torch.float8_e4m3fn:
-        return _decode(FORMATS["e4m3"], dtype, device)
-    return None
+    decoder = _SCALE_DECODERS[side.scale_kind.name] if side.scale_kind else None
+    return None if decoder is None else decoder(dtype if dtype in HALVES else torch.float32, device)
+
+
+_SCALE_DECODERS: dict[str, Callable[[torch.dtype, Device], DecodeConfig] | None] = {
+    "float": None,
+    "e4m3": functools.partial(_decode, FORMATS["e4m3"]),
+    "e8m0": lambda dtype, device: DecodeConfig("e8m0", 8, (), None, dtype),
+}

@@ -57,7 +57,7 @@ class Typed(NamedTuple):
     type: str
     divisor: int = 1
     constant: Any = None
-    spelling: str = ""  # tells apart constants that are equal, such as 1 and 1.0
+    text: str = ""  # tells apart constants that are equal, such as 1 and 1.0
 
 
 Argument = Typed | tuple[Typed, ...]
@@ -73,7 +73,7 @@ def typed_argument(name: str, value: Any) -> Typed:
     if isinstance(value, torch.Tensor) and value.dtype in triton_private.DTYPES:
         return Typed(f"*{triton_private.type_name(value.dtype)}", math.gcd(value.data_ptr(), ALIGNMENT))
     if isinstance(value, tl.constexpr):
-        return Typed("constexpr", constant=value.value, spelling=repr(value))
+        return Typed("constexpr", constant=value.value, text=repr(value))
     if isinstance(value, int) and abs(value) < 2**63:
         return Typed("i32" if abs(value) < 2**31 else "i64", math.gcd(value, ALIGNMENT))
     if isinstance(value, float):
@@ -90,14 +90,9 @@ def compile_launch(
     of a caller's own functions.
     """
     index = triton_private.type_name(launch.offsets)
-    arguments = (
-        *(
-            ABSENT if pointer is None else (virtual or {}).get(pointer.name, _typed(pointer))
-            for pointer in launch.pointers
-        ),
-        Sizes(*(Typed("i32", divisor) for divisor in launch.size_divisors)),
-        tuple(_stride(launch, slot, index) for slot in range(len(launch.strides))),
-    )
+    pointers = (ABSENT if x is None else (virtual or {}).get(x.name, _typed(x)) for x in launch.pointers)
+    sizes = Sizes(*(Typed("i32", divisor) for divisor in launch.size_divisors))
+    arguments = (*pointers, sizes, tuple(_stride(launch, slot, index) for slot in range(len(launch.strides))))
     options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages}
     options["enable_fp_fusion"] = True  # its default changes in Triton 3.10, and with it the bits
     if launch.config.batch.dependent:

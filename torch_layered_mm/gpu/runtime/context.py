@@ -3,15 +3,9 @@
 import ctypes
 import threading
 
-from triton.backends.nvidia.driver import CudaDriver
-
 from ...errors import UnavailableError
 
 _thread = threading.local()
-
-
-def needs_context(driver: object) -> bool:
-    return isinstance(driver, CudaDriver)
 
 
 def ensure_context(index: int) -> None:

@@ -19,6 +19,10 @@ def current_gpu() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
 
 
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def launcher_for(device: torch.device, backend: str) -> "Launcher":
     """What runs kernels on tensors of this device."""
     if backend in ("interpreter", "reference") and device.type != "cpu":
@@ -28,7 +32,7 @@ def launcher_for(device: torch.device, backend: str) -> "Launcher":
     _drivers()
     from . import launching
 
-    return launching.Interpreter() if backend == "interpreter" else launching.Card(_active_driver(), device)
+    return launching.Interpreter() if backend == "interpreter" else launching.Compiled(_active_driver(), device)
 
 
 def compiled_resources(launch: Launch, device: Device) -> "Resources":
@@ -42,9 +46,9 @@ def compiled_resources(launch: Launch, device: Device) -> "Resources":
 
 
 def context(device: torch.device, backend: str) -> Hashable:
-    """Which card a launch is for. CPU tensors don't say; the active driver does."""
+    """Which card a launch is for, where its tensors are on the CPU and so don't say."""
     if backend != "triton" or device.type != "cpu":
-        return backend, device
+        return None
     driver = _active_driver()
     return driver, driver.get_current_device()
 

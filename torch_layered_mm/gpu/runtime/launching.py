@@ -23,7 +23,7 @@ from ..planner import Plan
 from ..target.device import GPUS, INTERPRETER, Device, parse_version
 from . import triton_private
 from .compiling import Constants, Typed, compile_launch
-from .context import ensure_context, needs_context
+from .context import ensure_context
 
 Extent = tuple[tuple[int, int, int], Sizes, Sequence[int]]  # the grid, the sizes and the strides
 Step = Callable[[int, Sequence[Any], Extent], None]  # takes the stream, and a tensor or None for each pointer
@@ -80,7 +80,7 @@ class Launcher(abc.ABC):
         return call
 
 
-class Card(Launcher):
+class Compiled(Launcher):
     """A GPU as Triton's driver describes it. The tensors need not be CUDA tensors."""
 
     def __init__(self, driver: Any, torch_device: torch.device) -> None:
@@ -121,7 +121,8 @@ class Card(Launcher):
                 f"{error.limit}; use fewer stages or a smaller block"
             ) from error
         if any(pointer and pointer.descriptor for pointer in launch.pointers):
-            step = _with_descriptors(step, launch.pointers, self.index if needs_context(self.driver) else None)
+            cuda_index = self.index if triton_private.is_cuda(self.driver) else None
+            step = _with_descriptors(step, launch.pointers, cuda_index)
         if getattr(kernel.metadata, "global_scratch_size", 0):
             step = _with_scratch(step, self.torch_device)
         return step

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import ASTSource
 from triton.runtime import _allocation
 from triton.runtime.jit import JITFunction, mangle_type
@@ -33,6 +34,10 @@ DTYPES = {
     torch.int32: tl.int32,
     torch.int64: tl.int64,
 }
+
+
+def is_cuda(driver: object) -> bool:
+    return isinstance(driver, CudaDriver)
 
 
 def type_name(dtype: torch.dtype) -> str:

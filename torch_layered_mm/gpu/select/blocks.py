@@ -186,7 +186,7 @@ def _general(
         return cdiv(blocks * splits, device.multiprocessors) * work
 
     block = (*min(shapes, key=cost), depth)
-    is_short = block[0] == 64 and m <= 512 and not problem.grouping  # listed rows would each need more pointers
+    is_short = block[0] == 64 and m <= 512 and not problem.grouping  # gathered rows would each need more pointers
     if device.capabilities.has_async_dot and dtypes.lhs in HALVES and is_short and depth == 64:
         block = (*block[:2], _group_depth(problem, dtypes, 128))  # as in Inductor's and GemLite's tables
     stages = 3 if 256 in block[:2] or not device.capabilities.has_async_dot else 4

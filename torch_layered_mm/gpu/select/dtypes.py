@@ -6,8 +6,9 @@ import torch
 
 from ...call.algorithms import Tile
 from ...problem.problem import ALIGNMENT, OperandLayout, Problem
-from ...quant.dtypes import E8M0, FLOAT8S, FLOATS, HALVES
+from ...quant.dtypes import FLOAT8S, FLOATS, HALVES
 from ...quant.formats import Signed
+from ...quant.scales import SCALE_KINDS
 from ...quant.scheme import PRESETS
 from ..target.device import Device
 
@@ -65,9 +66,9 @@ def adjust_dtypes(problem: Problem, device: Device, tile: Tile, precision: str |
 
 def _overflows_float16(side: OperandLayout) -> bool:
     """e4m3 scales fill their range, and the global scale that brings the values back down comes only with alpha."""
-    if side.format is None or side.scale is None or side.scale.dtype != torch.float8_e4m3fn:
+    if side.format is None or side.scale_kind is None or "global_scale" not in side.scale_kind.needs:
         return False
-    return max(map(abs, side.format.range())) * torch.finfo(side.scale.dtype).max > torch.finfo(torch.float16).max
+    return max(map(abs, side.format.range())) * torch.finfo(side.scale_kind.dtype).max > torch.finfo(torch.float16).max
 
 
 def stored_as(side: OperandLayout, register: torch.dtype) -> bool:
@@ -84,7 +85,7 @@ def is_microscaled(problem: Problem) -> bool:
         if side.format is None or side.scale is None or side.packed_axis != -1 or side.loaded.axes[-1].stride != 1:
             return None
         found = side.format.name, tuple(axis.covers for axis in side.scale.axes[-2:])
-        dtype = torch.uint8 if side.scale.dtype in E8M0 else side.scale.dtype
+        dtype = SCALE_KINDS[side.scale.dtype].stored_as
         return next((name for name, recipe in PRESETS.items() if recipe == (*found, dtype)), None)
 
     return preset(problem.lhs) is not None and preset(problem.lhs) == preset(problem.rhs)
@@ -116,7 +117,8 @@ def has_ptx_decoder(side: OperandLayout, register: torch.dtype, scaling: str | N
 def _rounds_once(side: OperandLayout, register: torch.dtype, scaling: str | None) -> bool:
     """Whether 16-bit arithmetic gives (code - zero) * scale with one rounding, besides that of a zero's fraction."""
     zero = side.zero.dtype if side.zero else torch.uint8
-    if scaling == "operand" and side.scale:
-        exact_scales = (register, torch.float8_e4m3fn, *(E8M0 if register == torch.bfloat16 else ()))
-        return (zero == torch.uint8 or zero == register == torch.float16) and side.scale.dtype in exact_scales
+    if scaling == "operand" and (kind := side.scale_kind):
+        # Any power of two takes bfloat16's range, and either 16-bit float holds the other bytes.
+        holds_scale = register == torch.bfloat16 if kind.is_power_of_two else kind.dtype in (register, *FLOAT8S)
+        return (zero == torch.uint8 or zero == register == torch.float16) and holds_scale
     return zero == register or (not zero.is_floating_point and (zero.itemsize <= 2 or register == torch.bfloat16))

@@ -104,18 +104,10 @@ class Selection:
     @property
     def is_async(self) -> bool:
         """Whether Triton picks `wgmma` or `tcgen05`, which work on 64 rows with groups of four warps."""
-        fits = (
-            self.warp_split == 1
-            and self.warps % 4 == 0
-            and self.operands[0].rows % 64 == 0
-            and self.operands[1].rows % 8 == 0
-        )
-        return (
-            self.device.capabilities.has_async_dot
-            and self.on_tensor_cores
-            and self.dtypes.lhs != torch.float64
-            and fits
-        )
+        left, right = self.operands
+        fits = self.warp_split == 1 and self.warps % 4 == 0 and left.rows % 64 == 0 and right.rows % 8 == 0
+        has_dtype = self.on_tensor_cores and self.dtypes.lhs != torch.float64
+        return self.device.capabilities.has_async_dot and has_dtype and fits
 
     @property
     def feeds_wgmma_from_registers(self) -> bool:

@@ -64,11 +64,11 @@ def _dense_copy(problem: Problem, name: str, dtype: torch.dtype) -> DenseCopy:
     *batch, rows, k = problem.shape(name)
     batch = [size if any(part.axes[axis].covers for part in parts) else 1 for axis, size in enumerate(batch)]
     shape = (*batch, rows, k)
-    by_rows = line(side.data, shape).axis == -2
+    along_rows = line(side.data, shape).axis == -2
     # The copy keeps the contiguous axis of the codes, padded so that a descriptor can read it.
-    inner, outer = (rows, k) if by_rows else (k, rows)
+    inner, outer = (rows, k) if along_rows else (k, rows)
     pitch = cdiv(inner, ALIGNMENT) * ALIGNMENT
     *batch_axes, outer_axis, inner_axis = Layout.contiguous(dtype, (*batch, outer, pitch)).axes
     batch_axes = [axis if size > 1 else WHOLE for axis, size in zip(batch_axes, batch, strict=True)]
-    copy = Layout(dtype, (*batch_axes, inner_axis, outer_axis) if by_rows else (*batch_axes, outer_axis, inner_axis))
+    copy = Layout(dtype, (*batch_axes, inner_axis, outer_axis) if along_rows else (*batch_axes, outer_axis, inner_axis))
     return DenseCopy(name, problem, shape, copy, math.prod(batch) * outer * pitch)

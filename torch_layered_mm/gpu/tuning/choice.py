@@ -3,34 +3,20 @@
 import contextlib
 from dataclasses import replace
 
-import torch
-
-from ...call.call import Call, CheckedCall
 from ...call.strategy import CPU_PRECISIONS, Strategy
 from ...errors import LayeredError
-from ...problem.describe import describe
 from ...problem.problem import Problem
 from ..planner import Plan, plan
 from ..target.device import Device
 from . import table
 
 
-def allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def plan_call(call: Call, checked: CheckedCall, device: Device) -> Plan:
-    return choose_plan(describe(call, checked), checked.strategy, device)
-
-
-def choose_plan(problem: Problem, strategy: Strategy, device: Device) -> Plan:
-    tf32 = allows_tf32()
+def choose_plan(problem: Problem, strategy: Strategy, device: Device, tf32: bool = False) -> Plan:
+    """`tf32` is whether PyTorch's setting allows it."""
     if strategy.precision in CPU_PRECISIONS:
         strategy = replace(strategy, precision=None)
     if strategy == Strategy(precision=strategy.precision) and problem.writer is None:
         tuned = table.look_up(device, table.key(problem, strategy.precision, tf32))
-        if tuned is None and 1 < problem.m <= 4 and not problem.grouping:  # 0.1.0 tuned these with M = 8
-            tuned = table.look_up(device, table.key(problem, strategy.precision, tf32, m=8))
         # The table doesn't tell alignments apart, so its choice may not suit this call.
         with contextlib.suppress(LayeredError):
             if tuned is not None and not (problem.grouping and tuned.option_against_grouping()):

@@ -29,9 +29,9 @@ _unwritable: set[Path] = set()
 _lock = threading.Lock()
 
 
-def key(problem: Problem, precision: str | None, allow_tf32: bool, m: int | None = None) -> str:
+def key(problem: Problem, precision: str | None, allow_tf32: bool) -> str:
     """The class of a problem. It is part of the stored format."""
-    m = m or planning_m(problem, Strategy())
+    m = planning_m(problem, Strategy())
     parts = [f"{ceil_power_of_two(problem.busy_batches)}x{ceil_power_of_two(m)}x{problem.n}x{problem.k}"]
     for name in ("lhs", "rhs"):
         side = problem.side(name)

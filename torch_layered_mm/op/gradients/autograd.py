@@ -1,4 +1,4 @@
-"""The operators' Autograd kernel, and `mm`'s function.
+"""The operators' Autograd kernel, and the function that both products share.
 
 `torch.library.register_autograd` costs four times as much a call, and turns forward-mode tangents into zeros.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from ... import backends, torch_private
-from ...call.call import TENSORS, Call
+from ...call.call import PRODUCTS, call_of
 from ...torch_private import AFTER_AUTOGRAD, BelowAutograd, in_dual_level
 from ..library import MM, library
 from . import derivatives
@@ -51,14 +51,18 @@ def register(operator: Any, execute: Callable[..., Tensor], function: Any) -> No
     library.impl(operator, kernel, "Autograd", with_keyset=True)
 
 
-class LayeredMm(torch_private.SingleLevelFunction):  # type: ignore[name-defined]
-    """Its name is the one that profiles and `grad_fn` show."""
+class Product(torch_private.SingleLevelFunction):  # type: ignore[name-defined]
+    """What `mm` and `gather_mm` share. A subclass's name is the one that profiles and `grad_fn` show."""
 
-    @staticmethod
-    def forward(ctx: Any, run: Callable[..., Tensor], options: dict[str, Any], *tensors: Any) -> Tensor:
+    work: str
+    gradients: Callable[..., dict[str, Tensor]]
+
+    @classmethod
+    def forward(cls, ctx: Any, run: Callable[..., Tensor], options: dict[str, Any], *tensors: Any) -> Tensor:
+        ctx.work, ctx.names, ctx.gradients = cls.work, PRODUCTS[cls.work], cls.gradients
+        has_residual = dict(zip(ctx.names, tensors, strict=False)).get("residual") is not None
+        needs = derivatives.needs(ctx.names, ctx.needs_input_grad[2:], options.get("activation"), has_residual)
         out = run(tensors, options)
-        has_residual = dict(zip(TENSORS, tensors, strict=False)).get("residual") is not None
-        needs = derivatives.needs(ctx.needs_input_grad[2:], options.get("activation"), has_residual)
         ctx.wanted, ctx.options, ctx.backend = needs.wanted, options, backends.current_backend()
         ctx.layouts = {name: derivatives.InputLayout.of(tensors[index]) for name, index in needs.layouts}
         saved = [tensor if keep else None for tensor, keep in zip(tensors, needs.inputs, strict=False)]
@@ -76,16 +80,20 @@ class LayeredMm(torch_private.SingleLevelFunction):  # type: ignore[name-defined
             # The saved tensors are read in here too, since checkpointing runs the forward pass again to get them.
             with backends.backend(ctx.backend):
                 out, *tensors = ctx.saved_tensors
-                grads = derivatives.gradients(Call.of(*tensors, **ctx.options), out, grad, ctx.layouts, ctx.wanted)
-        return (None, None, *map(grads.get, TENSORS[: len(ctx.needs_input_grad) - 2]))
+                grads = ctx.gradients(call_of(ctx.work, *tensors, **ctx.options), out, grad, ctx.layouts, ctx.wanted)
+        return (None, None, *map(grads.get, ctx.names[: len(ctx.needs_input_grad) - 2]))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:  # type: ignore[override]
-        given = {name: tangent for name, tangent in zip(TENSORS, tangents[2:], strict=False) if tangent is not None}
+        given = {name: tangent for name, tangent in zip(ctx.names, tangents[2:], strict=False) if tangent is not None}
         # With forward mode left off, an outer `jvp` would take this tangent for a constant.
         with torch_private.set_forward_grad_enabled(True):
             primals: list[Any] = [None if x is None else unpack_dual(x).primal for x in ctx.saved_tensors]
-            return derivatives.tangent(Call.of(*primals, **ctx.options), given, *ctx.out)
+            return derivatives.tangent(call_of(ctx.work, *primals, **ctx.options), given, *ctx.out)
 
 
-register(MM, backends.execute, LayeredMm)
+class LayeredMm(Product):
+    work, gradients = "mm", staticmethod(derivatives.gradients)
+
+
+register(MM, functools.partial(backends.execute, "mm"), LayeredMm)

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...call.activations import ACTIVATIONS
-from ...call.call import NAMES, OTHER, SIDES, TENSORS, Call, Epilogue
+from ...call.activations import ACTIVATIONS, check_activation
+from ...call.call import OPERAND_TENSORS, OTHER, SLOTS, Call, Epilogue
+from ...call.strategy import Strategy
 from ...errors import UnavailableError
 from ...quant.dtypes import FLOATS, wide
+from ...quant.part_table import FACTORS
 from .scale_grads import scale_grads
-from .value_grads import backward_strategy, is_one, sum_to, values_grad
-
-_PARTS = {side: NAMES[side].tensors for side in SIDES}
+from .value_grads import is_one, sum_to, values_grad
 
 
 class InputLayout(NamedTuple):
@@ -46,21 +46,27 @@ class Needs(NamedTuple):
 
 
 @functools.cache
-def needs(requires_grad: tuple[bool, ...], activation: str | None, has_residual: bool) -> Needs:
+def needs(
+    arguments: tuple[str, ...], requires_grad: tuple[bool, ...], activation: str | None, has_residual: bool
+) -> Needs:
     """A layer with a frozen weight and no activation keeps no input alive."""
-    wanted = frozenset(itertools.compress(TENSORS, requires_grad))
+    wanted = frozenset(itertools.compress(arguments, requires_grad))
+    factors = sorted(name for name in wanted if SLOTS[name].part in FACTORS)
+    if factors and "ids" in arguments:
+        raise UnavailableError(f"{factors[0]} requires grad; gather_mm has no gradient for it, so expected it detached")
+    check_activation(activation)
     inner = wanted - {"residual"}
     output = activation is not None and ACTIVATIONS[activation].shows_slope and not has_residual  # saves a product
-    names: set[str] = set()
+    names = {"ids"}
     if "alpha" in inner or (inner and activation is not None and not output):
-        names = set(TENSORS) - {"residual"}
-    for side, parts in _PARTS.items():
+        names = set(arguments) - {"residual"}
+    for side, parts in OPERAND_TENSORS.items():
         if inner.intersection(parts):
-            names |= {"alpha", *_PARTS[OTHER[side]]}
+            names |= {"alpha", *OPERAND_TENSORS[OTHER[side]]}
         if inner.intersection(parts[1:]):
             names |= set(parts)
-    layouts = tuple((name, index) for index, name in enumerate(TENSORS) if name in wanted or name in _PARTS)
-    return Needs(wanted, tuple(name in names for name in TENSORS), output, layouts)
+    layouts = tuple((name, index) for index, name in enumerate(arguments) if name in wanted or name in OPERAND_TENSORS)
+    return Needs(wanted, tuple(name in names for name in arguments), output, layouts)
 
 
 def gradients(
@@ -69,7 +75,7 @@ def gradients(
     """The gradient of each wanted input. `out` is given if `needs` asks for it."""
     for name in wanted:
         check_differentiable(name, layouts[name].dtype)
-    call = call._replace(strategy=backward_strategy(call.strategy))
+    call = call._replace(strategy=call.strategy and str(Strategy.parse(call.strategy).for_backward()))
     dtype = wide(grad.dtype, layouts["lhs"].dtype, layouts["rhs"].dtype)
     grads = {}
 
@@ -100,25 +106,24 @@ def gradients(
     if len(layouts["lhs"].shape) == 1:
         grad = grad.unsqueeze(-2)
 
-    for side, parts in _PARTS.items():
+    for side, parts in OPERAND_TENSORS.items():
         if not wanted.intersection(parts):
             continue
         other, layout = call.rows_by_k(OTHER[side]), layouts[side]
-        turned = side == "rhs" and len(layout.shape) > 1
+        transposed = side == "rhs" and len(layout.shape) > 1
         if side in wanted:
             grad = grad.to(layout.dtype)  # two dense operands have one dtype, so the other side reuses this copy
             *batch, rows, columns = layout.shape if len(layout.shape) > 1 else (1, *layout.shape)
-            shape = (*batch, columns, rows) if turned else (*batch, rows, columns)
+            shape = (*batch, columns, rows) if transposed else (*batch, rows, columns)
             # In the weight's own layout, the gradient is accumulated without a copy.
-            full = values_grad(
-                _facing(side, grad), other, shape, layout.dtype, alpha, call.strategy, turned and layout.row_major
-            )
-            unbroadcast(side, full.mT if turned else full)
+            rows_first, by_columns = grad if side == "lhs" else grad.mT, transposed and layout.row_major
+            full = values_grad(rows_first, other, shape, layout.dtype, alpha, call.strategy, by_columns)
+            unbroadcast(side, full.mT if transposed else full)
         else:
-            blocks = scale_grads(_facing(side, grad), call.rows_by_k(side), other, call.strategy)
+            blocks = scale_grads(grad if side == "lhs" else grad.mT, call.rows_by_k(side), other, call.strategy)
             for name, full in zip(parts[1:], blocks, strict=True):
                 full = full if alpha is None else full * alpha
-                unbroadcast(name, full.mT if turned else full)
+                unbroadcast(name, full.mT if transposed else full)
     return grads
 
 
@@ -128,16 +133,17 @@ def tangent(call: Call, tangents: Mapping[str, Tensor], out_shape: torch.Size, o
         check_differentiable(name, part.dtype)
     dtype = wide(out_dtype, call.lhs.data.dtype, call.rhs.data.dtype)
     terms = []
-    for side, parts in _PARTS.items():
+    for side, parts in OPERAND_TENSORS.items():
         for name in filter(tangents.__contains__, parts):
             changed = {name: tangents[name]}
-            if name == NAMES[side].zero:
+            if SLOTS[name].part == "zero":
                 changed[side] = torch.zeros_like(call.tensor(side))
             terms.append(activation_input(call.with_arguments(bias=None, **changed), dtype))
     if "alpha" in tangents:
         terms.append(activation_input(call.with_arguments(bias=None, alpha=tangents["alpha"]), dtype))
     if "bias" in tangents:
-        terms.append(tangents["bias"].to(dtype) if call.ids is None else for_each_id(tangents["bias"].to(dtype), call))
+        bias = tangents["bias"].to(dtype)
+        terms.append(bias if call.ids is None else for_each_id(bias, call.ids, call.rhs.data.shape[0]))
 
     if terms and call.epilogue.activation is not None:
         y = activation_input(call, dtype)
@@ -147,12 +153,10 @@ def tangent(call: Call, tangents: Mapping[str, Tensor], out_shape: torch.Size, o
     return sum(terms[1:], terms[0]).expand(out_shape).to(out_dtype).contiguous()
 
 
-def for_each_id(term: Tensor, call: Call) -> Tensor:
+def for_each_id(term: Tensor, ids: Tensor, experts: int) -> Tensor:
     """A grouped product's bias or alpha, as it broadcasts to the product. An id of no expert gets zeros."""
-    assert call.ids is not None
-    experts = call.rhs.data.shape[0]
-    rows = torch.atleast_1d(term).expand(experts, -1)[call.ids.clamp(0, experts - 1)]
-    return torch.where(((call.ids >= 0) & (call.ids < experts)).unsqueeze(-1), rows, 0)
+    rows = torch.atleast_1d(term).expand(experts, -1)[ids.clamp(0, experts - 1)]
+    return torch.where(((ids >= 0) & (ids < experts)).unsqueeze(-1), rows, 0)
 
 
 def check_differentiable(name: str, dtype: torch.dtype) -> None:
@@ -161,11 +165,6 @@ def check_differentiable(name: str, dtype: torch.dtype) -> None:
             f"{name} has dtype {dtype}, which has no gradient; expected it detached, or in float64, float32, float16 "
             "or bfloat16"
         )
-
-
-def _facing(side: str, grad: Tensor) -> Tensor:
-    """The product's gradient, with this side's free axis as its rows."""
-    return grad if side == "lhs" else grad.mT
 
 
 def bare_product(call: Call, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """The derivatives of `gather_mm`, and of `_outer_sums`, which gives those of its weights. Each is the other's."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,17 +10,38 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ... import backends, torch_private
 from ...call.activations import ACTIVATIONS
-from ...call.call import GROUPED_TENSORS, NAMES, SIDES, Call, Epilogue
-from ...errors import UnavailableError
+from ...call.call import SIDES, Call, Epilogue
+from ...call.strategy import Strategy
+from ...problem.problem import ALIGNMENT
 from ...quant.dtypes import wide
 from ...quant.operand import Operand
 from ..library import GATHER_MM, library
-from .autograd import register
-from .derivatives import InputLayout, activation_input, bare_product, check_differentiable, for_each_id, tangent
-from .value_grads import backward_strategy, is_one, sum_to
+from .autograd import Product, register
+from .derivatives import InputLayout, activation_input, bare_product, check_differentiable, for_each_id
+from .value_grads import is_one, sum_to
 
-_FACTORS = {name for side in SIDES for name in NAMES[side].tensors[1:]}
 _Function: Any = torch_private.SingleLevelFunction
+
+
+def _outer_sums(lhs: Tensor, rhs: Tensor, ids: Tensor, *, experts: int, out_dtype: Any, strategy: Any) -> Tensor:
+    """For each expert, the sum of the outer products of the rows of lhs and rhs whose id it is.
+
+    Either operand may have one row for all the ids along their last axis.
+    """
+    shape = experts, lhs.shape[-1], rhs.shape[-1]
+    if 0 in shape or not ids.numel():
+        return lhs.new_zeros(shape, dtype=out_dtype)
+    in_order, order = ids.flatten().sort(stable=True)
+    starts = torch.searchsorted(in_order, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device), out_int32=True)
+
+    def sorted_rows(x: Tensor) -> Tensor:
+        """A copy whose every row is aligned, since any may be an expert's first."""
+        rows, padding = x.reshape(-1, x.shape[-1]), -x.shape[-1] % ALIGNMENT
+        padded = torch.nn.functional.pad(rows, (0, padding)) if padding else rows
+        return padded.index_select(0, order // (ids.numel() // len(rows))).contiguous()
+
+    tensors = sorted_rows(lhs), sorted_rows(rhs), starts
+    return backends.find("outer_sums", tensors, (shape, out_dtype, strategy))(tensors)
 
 
 def _fake_outer_sums(lhs: Tensor, rhs: Tensor, ids: Tensor, *, experts: int, out_dtype: Any, strategy: Any) -> Tensor:
@@ -30,16 +52,20 @@ library.define(
     "_outer_sums(Tensor lhs, Tensor rhs, Tensor ids, *, int experts, ScalarType out_dtype, str? strategy) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-library.impl("_outer_sums", backends.outer_sums, "CompositeExplicitAutograd")
+library.impl("_outer_sums", _outer_sums, "CompositeExplicitAutograd")
 torch.library.register_fake("layered::_outer_sums", _fake_outer_sums, lib=library)
 OUTER_SUMS = torch.ops.layered._outer_sums.default
 
 
-def gradients(call: Call, grad: Tensor, layouts: dict[str, InputLayout], experts: int) -> dict[str, Tensor]:
-    """Of each input in `layouts`."""
+def gradients(
+    call: Call, out: Tensor | None, grad: Tensor, layouts: Mapping[str, InputLayout], wanted: frozenset[str]
+) -> dict[str, Tensor]:
+    """As `derivatives.gradients`."""
+    assert call.ids is not None
+    ids, experts, layouts = call.ids, layouts["rhs"].shape[0], {name: layouts[name] for name in wanted}
     for name, layout in layouts.items():
         check_differentiable(name, layout.dtype)
-    call = call._replace(strategy=backward_strategy(call.strategy))
+    call = call._replace(strategy=call.strategy and str(Strategy.parse(call.strategy).for_backward()))
     dtype, grads = wide(grad.dtype, *(layouts[side].dtype for side in SIDES if side in layouts)), {}
 
     def by_experts(lhs: Tensor, rhs: Tensor, out_dtype: torch.dtype, strategy: str | None) -> Tensor:
@@ -50,7 +76,8 @@ def gradients(call: Call, grad: Tensor, layouts: dict[str, InputLayout], experts
         grads[name] = sum_to(sums, layouts[name].shape, layouts[name].dtype)
 
     if call.epilogue.activation is not None:
-        grad = ACTIVATIONS[call.epilogue.activation].backward(grad.to(dtype), activation_input(call, dtype))
+        backward = ACTIVATIONS[call.epilogue.activation].backward
+        grad = backward(grad.to(dtype), activation_input(call, dtype)) if out is None else backward(grad, out)
     if "bias" in layouts:
         add_up("bias", grad)
     if "alpha" in layouts:
@@ -59,11 +86,13 @@ def gradients(call: Call, grad: Tensor, layouts: dict[str, InputLayout], experts
     # An alpha for each expert is applied after the sums: a global scale would flush a float16 gradient to zero.
     alpha = call.epilogue.alpha
     if alpha is not None and alpha.dim() and not is_one(alpha.shape[-1]) and layouts.keys() & SIDES:
-        grad, alpha = grad.to(dtype) * for_each_id(alpha.to(dtype), call), None
+        grad, alpha = grad.to(dtype) * for_each_id(alpha.to(dtype), ids, experts), None
     if own := layouts.get("lhs"):
         is_shared = len(own.shape) > 1 and is_one(own.shape[-2])
         epilogue = Epilogue(alpha, out_dtype=wide(own.dtype) if is_shared else own.dtype)
-        rows = Call(Operand(grad.to(own.dtype)), _turned(call.rhs), epilogue, call.strategy, call.ids).run()
+        rows = Call(
+            Operand(grad.to(own.dtype)), call.rhs.at_rank(3).transposed(), epilogue, call.strategy, call.ids
+        ).run()
         grads["lhs"] = sum_to(rows, own.shape, own.dtype)
     if own := layouts.get("rhs"):
         lhs = call.lhs.data if call.lhs.is_dense else _values(call, own.dtype)
@@ -75,52 +104,13 @@ def gradients(call: Call, grad: Tensor, layouts: dict[str, InputLayout], experts
     return grads
 
 
-def _turned(rhs: Operand) -> Operand:
-    return rhs.at_rank(3).transposed()
-
-
 def _values(call: Call, dtype: torch.dtype) -> Tensor:
     values = call.rows_by_k("lhs").dequantize(wide(dtype)).to(dtype)
     return values[0] if call.lhs.data.dim() == 1 else values
 
 
-def _refuse_factors(names: Any) -> None:
-    for name in sorted(_FACTORS.intersection(names)):
-        raise UnavailableError(f"{name} requires grad; gather_mm has no gradient for it, so expected it detached")
-
-
-class LayeredGatherMm(_Function):
-    @staticmethod
-    def forward(ctx: Any, run: Callable[..., Tensor], options: dict[str, Any], *tensors: Any) -> Tensor:
-        given = dict(zip(GROUPED_TENSORS, tensors, strict=False))
-        wanted = {name for name, needed in zip(given, ctx.needs_input_grad[2:], strict=True) if needed}
-        _refuse_factors(wanted)
-        out = run(tensors, options)
-        ctx.options, ctx.backend, ctx.experts = options, backends.current_backend(), given["rhs"].shape[0]
-        ctx.layouts = {name: InputLayout.of(given[name]) for name in wanted}
-        # Frozen experts with no activation keep no input alive.
-        needs_lhs = options.get("activation") is not None or wanted & {"rhs", "alpha"}
-        ctx.save_for_backward(*(x if needs_lhs or not name.startswith("lhs") else None for name, x in given.items()))
-        if torch_private.in_dual_level():
-            ctx.save_for_forward(*tensors)
-            ctx.out = out.shape, out.dtype
-        ctx.set_materialize_grads(False)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = {}
-        if grad is not None:
-            with backends.backend(ctx.backend):
-                grads = gradients(Call.grouped(*ctx.saved_tensors, **ctx.options), grad, ctx.layouts, ctx.experts)
-        return (None, None, *map(grads.get, GROUPED_TENSORS[: len(ctx.needs_input_grad) - 2]))
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
-        given = {name: x for name, x in zip(GROUPED_TENSORS, tangents[2:], strict=False) if x is not None}
-        with torch_private.set_forward_grad_enabled(True):
-            primals: list[Any] = [None if x is None else unpack_dual(x).primal for x in ctx.saved_tensors]
-            return tangent(Call.grouped(*primals, **ctx.options), given, *ctx.out)
+class LayeredGatherMm(Product):
+    work, gradients = "gather_mm", staticmethod(gradients)
 
 
 class LayeredOuterSums(_Function):
@@ -139,13 +129,8 @@ class LayeredOuterSums(_Function):
 
         with backends.backend(ctx.backend):
             (lhs, rhs, ids), (_, _, wants_lhs, wants_rhs, _) = ctx.saved_tensors, ctx.needs_input_grad
-            return (
-                None,
-                None,
-                of(lhs, rhs, grad.mT) if wants_lhs else None,
-                of(rhs, lhs, grad) if wants_rhs else None,
-                None,
-            )
+            grads = of(lhs, rhs, grad.mT) if wants_lhs else None, of(rhs, lhs, grad) if wants_rhs else None
+        return None, None, *grads, None
 
     @staticmethod
     def jvp(ctx: Any, _run: None, _options: None, lhs_tangent: Tensor, rhs_tangent: Tensor, _ids: None) -> Tensor:
@@ -154,5 +139,5 @@ class LayeredOuterSums(_Function):
             return OUTER_SUMS(lhs_tangent, rhs, ids, **ctx.options) + OUTER_SUMS(lhs, rhs_tangent, ids, **ctx.options)
 
 
-register(GATHER_MM, backends.execute_grouped, LayeredGatherMm)
-register(OUTER_SUMS, backends.outer_sums, LayeredOuterSums)
+register(GATHER_MM, functools.partial(backends.execute, "gather_mm"), LayeredGatherMm)
+register(OUTER_SUMS, _outer_sums, LayeredOuterSums)

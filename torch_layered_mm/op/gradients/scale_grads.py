@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...call.call import PART_ARGUMENTS
 from ...errors import UnavailableError
 from ...quant.dtypes import FLOATS, wide
 from ...quant.operand import Operand
@@ -19,6 +20,7 @@ from ...quant.windows import whole
 from ..library import library
 from .value_grads import values_grad
 
+_PARTS = tuple(PART_ARGUMENTS["lhs"])  # that follow each operand's data in the schema
 GRAD_SLAB = 1 << 22  # values; enough to fill a GPU, where the CPU path's slab is sized for a cache
 
 
@@ -31,22 +33,27 @@ def scale_grads(grad: Tensor, operand: Operand, other: Operand, strategy: str | 
         if other.data.dtype not in FLOATS:
             other = Operand(other.data.to(wide(grad.dtype)))
         grad = grad.to(other.data.dtype)
-    return _FirstOrder.apply(grad, *operand.tensors, *other.tensors, operand.spelling, other.spelling, strategy)
+    tensors = (x for side in (operand, other) for x in (side.data, *map(side.others.get, _PARTS)))
+    return _FirstOrder.apply(grad, *tensors, operand.scheme_text, other.scheme_text, strategy)
 
 
 def nested(grad: Tensor, *arguments: Any) -> tuple[Tensor, Operand, Operand, str | None]:
     """The arguments of `scale_grads`, from those of its operator."""
-    codes, scale, zero, other, other_scale, other_zero, scheme, other_scheme, strategy = arguments
-    return grad, Operand(codes, scale, zero, scheme), Operand(other, other_scale, other_zero, other_scheme), strategy
+    *tensors, scheme, other_scheme, strategy = arguments
+
+    def operand(text: str | None, data: Tensor, *others: Tensor | None) -> Operand:
+        return Operand(data, text, {name: x for name, x in zip(_PARTS, others, strict=False) if x is not None})
+
+    return grad, operand(scheme, *tensors), operand(other_scheme, *tensors[1 + len(_PARTS) :]), strategy
 
 
 def _by_slabs(*arguments: Any) -> tuple[Tensor, Tensor]:
     grad, operand, other, strategy = nested(*arguments)
-    assert operand.scheme is not None and operand.scale is not None
+    assert operand.scheme is not None
     dtype, blocks = wide(grad.dtype), operand.scheme.blocks(operand.data.dim())
     *batch, free, k = operand.shape
     scale_grad, value_sums = (part.zero_() for part in _empty(*arguments))
-    unscaled = operand._replace(scale=grad.new_ones((1,) * len(blocks), dtype=dtype))
+    unscaled = operand._replace(others={**operand.others, "scale": grad.new_ones((1,) * len(blocks), dtype=dtype)})
 
     folds = other.is_dense and math.prod(batch) == 1
     step = max(GRAD_SLAB // max(k * (1 if folds else math.prod(grad.shape[:-2])), 1), 1)
@@ -58,12 +65,12 @@ def _by_slabs(*arguments: Any) -> tuple[Tensor, Tensor]:
         rows = slice(start, min(stop, free))
         values = values_grad(grad[..., rows, :], other, (*batch, rows.stop - start, k), dtype, None, strategy)
         target = (..., slice(start // block, (rows.stop - 1) // block + 1), slice(None))
-        if operand.zero is not None:
+        if operand.scheme.format.has_zero:
             value_sums[target] += _block_sums(values, blocks)
         values *= unscaled.dequantize(dtype, (*whole(batch), rows, slice(0, k)))
         scale_grad[target] += _block_sums(values, blocks)
         start = rows.stop
-    return scale_grad, value_sums.mul_(decode_scale(operand.scale, dtype)).neg_()
+    return scale_grad, value_sums.mul_(decode_scale(operand.others["scale"], dtype)).neg_()
 
 
 def _block_sums(values: Tensor, blocks: tuple[int, ...]) -> Tensor:

@@ -46,10 +46,6 @@ def sum_to(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return (grad if grad.dim() == len(shape) else grad.reshape(shape)).to(dtype)
 
 
-def backward_strategy(strategy: str | None) -> str | None:
-    return None if strategy is None else str(Strategy.parse(strategy).for_backward())
-
-
 def without_precision(strategy: str | None) -> str | None:
     """For a call whose float32 operands have become something else, to which tf32 and flex32 don't apply."""
     parsed = Strategy.parse(strategy)

@@ -1,4 +1,4 @@
-"""Writes a layer's weight as compressed-tensors has it. `formats/compressed_tensors.py` reads the same."""
+"""Writes a layer's weight as compressed-tensors has it."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import InvalidInputError
-from ..quant.dtypes import E8M0, FLOATS
-from ..quant.packing import as_bytes, pack
-from ..quant.parts import Parts
-from ..quant.scheme import Scheme
+from ....errors import InvalidInputError
+from ....quant.dtypes import FLOATS
+from ....quant.packing import as_bytes, pack
+from ....quant.parts import Parts
+from ....quant.scheme import Scheme
 
 Group = dict[str, Any]  # an entry of `config_groups`, but for its targets
 
@@ -25,7 +25,7 @@ def write(parts: Parts, activation_scheme: str | None) -> tuple[dict[str, Tensor
     scale = parts.with_exact_scale().scale
     tensors = {"weight_scale": scale.flatten() if scheme.block == (0, 0) else scale}
     weights = {"num_bits": scheme.format.bits, "symmetric": parts.zero is None, **_strategy(scheme, n, k)}
-    kind = scheme.value, scheme.block, torch.uint8 if scale.dtype in E8M0 else scale.dtype
+    kind = scheme.value, scheme.block, scale.dtype
     if kind == ("e2m1", (1, 16), torch.float8_e4m3fn):
         format, weights["strategy"] = "nvfp4-pack-quantized", "tensor_group"
         tensors |= {"weight_packed": as_bytes(parts.codes), "weight_global_scale": _divisor(parts.global_scale)}
@@ -38,7 +38,7 @@ def write(parts: Parts, activation_scheme: str | None) -> tuple[dict[str, Tensor
         tensors["weight"] = as_bytes(parts.codes).view(torch.float8_e4m3fn)
     elif scheme.value == "int8" and activation_scheme and scale.dtype in FLOATS:
         format, tensors["weight"] = "int-quantized", as_bytes(parts.codes).view(torch.int8)
-    elif scheme.format.is_integer and scale.dtype in FLOATS:
+    elif scheme.format.is_integer and len(scheme.format.planes) == 1 and scale.dtype in FLOATS:
         format, tensors = "pack-quantized", tensors | _packed_integers(parts, tensors["weight_scale"].shape)
     else:
         raise InvalidInputError(

@@ -9,7 +9,8 @@ from triton.runtime import _allocation
 import torch_layered_mm as lmm
 from benchmarks.standin import standing_in
 from tests.gpu.kernels.operands import check_product, dense
-from torch_layered_mm.backends import cache, current_backend, dispatch
+from torch_layered_mm.backends import cache, current_backend
+from torch_layered_mm.gpu import prepare as gpu
 
 
 @pytest.fixture(autouse=True)
@@ -19,10 +20,8 @@ def no_cached_plans():
 
 @pytest.fixture
 def preparations(monkeypatch):
-    calls, prepare = [], dispatch.gpu.prepare
-    monkeypatch.setattr(
-        dispatch.gpu, "prepare", lambda call, *rest, **named: calls.append(call) or prepare(call, *rest, **named)
-    )
+    calls, prepare = [], gpu.prepare
+    monkeypatch.setattr(gpu, "prepare", lambda signature: calls.append(signature) or prepare(signature))
     return calls
 
 
@@ -31,7 +30,7 @@ def test_a_repeated_call_plans_once_and_the_cache_is_bounded(preparations, monke
     with lmm.backend("interpreter"):
         for m in (2, 3, 8, 4, 16, 2):
             check_product(torch.device("cpu"), dense(m, 8), dense(4, 8))
-    assert [call.lhs.data.shape[0] for call in preparations] == [2, 8, 16, 2]
+    assert [signature.machine.m for signature in preparations] == [4, 8, 16, 4]
 
 
 def test_the_key_holds_the_card_the_precision_and_the_alignment(request):

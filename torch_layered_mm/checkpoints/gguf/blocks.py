@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import InvalidInputError
-from ..quant.dtypes import HALVES
-from ..quant.packing import pack
-from ..quant.scheme import Scheme
-from ..quant.windows import SLAB, spans
-from ..tensor.subclass import QuantizedTensor
-from .conversions import build, expect
+from ...errors import InvalidInputError
+from ...quant.dtypes import HALVES
+from ...quant.packing import pack
+from ...quant.scheme import Scheme
+from ...quant.windows import SLAB, spans
+from ...tensor.subclass import QuantizedTensor
+from ..conversions import build, expect
 
 
 class Blocks:
@@ -109,25 +109,24 @@ def from_gguf(data: Tensor, kind: str, *, dtype: torch.dtype = torch.float32) ->
     if row % size:
         raise InvalidInputError(f"data has rows of {row} bytes; expected whole {kind} blocks of {size}")
     parts = _converted(data.reshape(-1, size), KINDS[kind], torch.float16 if dtype in HALVES else torch.float32)
-    if dtype in HALVES and parts[1].is_floating_point() and parts[1].isinf().any():
+    if dtype in HALVES and parts["scale"].is_floating_point() and parts["scale"].isinf().any():
         parts = _converted(data.reshape(-1, size), KINDS[kind], torch.float32)
-    codes, scale, *zero = (part.view(*leading, -1) for part in parts)
-    return build(codes, scale, KINDS[kind].scheme, dtype, zero=zero[0] if zero else None)
+    return build(KINDS[kind].scheme, dtype, -1, **{name: part.view(*leading, -1) for name, part in parts.items()})
 
 
-def _converted(data: Tensor, kind: Kind, widest: torch.dtype) -> list[Tensor]:
-    """The codes, the scales and any zeros, with a row for each block. A slab at a time keeps the rest small."""
-    whole: list[Tensor] = []
+def _converted(data: Tensor, kind: Kind, widest: torch.dtype) -> dict[str, Tensor]:
+    """The parts, with a row for each block. A slab at a time keeps the rest small."""
+    whole: dict[str, Tensor] = {}
     for rows in spans(len(data), SLAB // kind.values):
         codes, scale, offset = kind.read(Blocks(data[rows]))
-        scale, zeros = scale.to(widest) if scale.dtype == torch.float32 else scale, []
+        scale, zeros = scale.to(widest) if scale.dtype == torch.float32 else scale, {}
         if offset is not None:
             zero = (offset.float() / scale.float()).to(widest)
             is_flat = ~zero.isfinite()  # the scale is 0, or nothing beside the offset, which then takes its place
             codes = codes.unflatten(1, (zero.shape[1], -1)).masked_fill(is_flat[..., None], 0).flatten(1)
-            scale, zeros = torch.where(is_flat, offset.to(scale.dtype), scale), [zero.masked_fill(is_flat, 1)]
-        parts = [pack(codes, Scheme.parse(kind.scheme).format.bits), scale, *zeros]
-        whole = whole or [part.new_empty(len(data), part.shape[1]) for part in parts]
-        for target, part in zip(whole, parts, strict=True):
-            target[rows] = part
+            scale, zeros = torch.where(is_flat, offset.to(scale.dtype), scale), {"zero": zero.masked_fill(is_flat, 1)}
+        parts = {**Scheme.parse(kind.scheme).format.pack(codes), "scale": scale, **zeros}
+        whole = whole or {name: part.new_empty(len(data), part.shape[1]) for name, part in parts.items()}
+        for name, part in parts.items():
+            whole[name][rows] = part
     return whole

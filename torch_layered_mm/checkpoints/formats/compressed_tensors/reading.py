@@ -7,24 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import InvalidInputError
-from ...integers import block_count
-from ...quant.dtypes import E8M0, FLOATS
-from ...tensor.subclass import QuantizedTensor
-from ..conversions import (
-    INDICES,
-    WORDS,
-    bit_fields,
-    block_part,
-    build,
-    expect,
-    from_fields,
-    from_nvfp4,
-    from_scaled,
-    order_of,
-)
-from ..producer import FormatOf, LayerFormat, Producer
-from ..settings import Settings
+from ....errors import InvalidInputError
+from ....integers import block_count
+from ....quant.dtypes import E8M0, FLOATS, INDICES, WORDS
+from ....tensor.subclass import QuantizedTensor
+from ...conversions import bit_fields, block_part, build, expect, from_fields, from_nvfp4, from_scaled, order_of
+from ...producer import FormatOf, LayerFormat, Producer
+from ...settings import Settings
 
 _INTEGER_FORMATS = ("pack-quantized", "int-quantized")
 _FLOAT_FORMATS = ("float-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
@@ -61,7 +50,8 @@ def from_pack_quantized(
 
 def from_packed_mxfp4(weight_packed: Tensor, weight_scale: Tensor, *, dtype: torch.dtype) -> QuantizedTensor:
     n, pairs = expect("weight_packed", weight_packed, (torch.uint8,), (None, None))
-    return build(weight_packed, block_part("weight_scale", weight_scale, E8M0, (n, 2 * pairs), (1, 32)), "mxfp4", dtype)
+    scale = block_part("weight_scale", weight_scale, E8M0, (n, 2 * pairs), (1, 32))
+    return build("mxfp4", dtype, codes=weight_packed, scale=scale)
 
 
 def _from_config(settings: Settings) -> FormatOf:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers.integrations.ggml import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
 
-from ..checkpoints.gguf_files import GgufFiles
-from ..checkpoints.settings import Settings
-from ..errors import InvalidInputError
+from ...checkpoints.gguf.files import GgufFiles
+from ...checkpoints.settings import Settings
+from ...errors import InvalidInputError
 
 # For each architecture that is tested, its table in transformers and its model type.
 ARCHITECTURES = {
@@ -52,10 +52,8 @@ def config_of(files: GgufFiles) -> Settings:
     config["tie_word_embeddings"] = "output.weight" not in files.entries
     if embedding := files.entries.get("token_embd.weight"):
         config["vocab_size"] = embedding.shape[0]
-    if (end := own.get("tokenizer.ggml.eot_token_id")) not in (
-        None,
-        config.get("eos_token_id"),
-    ) and "eos_token_id" in config:
+    end = own.get("tokenizer.ggml.eot_token_id")
+    if "eos_token_id" in config and end not in (None, config["eos_token_id"]):
         config["eos_token_id"] = [config["eos_token_id"], end]
     if architecture == "llama" and own.get("expert_count"):
         config |= {"model_type": "mixtral", "num_local_experts": own["expert_count"]}
@@ -116,10 +114,8 @@ def _by_frequency(
 
 def _as_llama3(divisors: torch.Tensor, config: dict[str, Any]) -> dict[str, Any] | None:
     """Llama 3.1's rule, if that made them. Unlike `longrope`, it doesn't look at the positions on the host."""
-    factor, frequencies = (
-        float(divisors.max()),
-        config.get("rope_theta", 1e4) ** -(torch.arange(len(divisors)) / len(divisors)),
-    )
+    factor, count = float(divisors.max()), len(divisors)
+    frequencies = config.get("rope_theta", 1e4) ** -(torch.arange(count) / count)
     kept = ((8192 * frequencies / (2 * math.pi) - 1) / 3).clamp(0, 1)
     if not torch.allclose(divisors, 1 / (kept + (1 - kept) / factor), rtol=1e-4):
         return None

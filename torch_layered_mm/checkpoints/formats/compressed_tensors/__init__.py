@@ -1,0 +1,3 @@
+"""compressed-tensors, in both directions."""
+
+from .reading import PRODUCER as PRODUCER

@@ -1,0 +1,1 @@
+"""GGUF: its files, and the blocks of its tensor types."""

@@ -1,0 +1,42 @@
+"""The processor that a CPU call is planned for. It needs no llvmlite, and says so if that is missing."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Processor(NamedTuple):
+    name: str
+    features: frozenset[str] = frozenset()  # by PyTorch's names. LLVM's own detection misses ARM's dot product
+    instruction_sets: tuple[str, ...] = ()  # those that it has kernels in, the best first
+    objection: str = ""  # why there are none
+
+    def limited_to(self, instruction_set: str) -> "Processor":
+        from .kernels.tile import INSTRUCTION_SETS
+
+        return Processor(self.name, frozenset(INSTRUCTION_SETS[instruction_set].features), (instruction_set,))
+
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        """Whether PyTorch has instructions for this 16-bit dtype here."""
+        if not self.instruction_sets or not torch.backends.mkldnn.is_available():
+            return False
+        from .kernels.tile import INSTRUCTION_SETS
+
+        return not self.features.isdisjoint(INSTRUCTION_SETS[self.instruction_sets[0]].halves.get(dtype, ()))
+
+
+REFERENCE = Processor("", objection="the backend is reference")
+
+
+@functools.cache
+def host() -> Processor:
+    capabilities = torch.cpu.get_capabilities()
+    name, features = capabilities["cpu_name"], frozenset(key for key, value in capabilities.items() if value is True)
+    try:
+        from . import compiler  # noqa: F401
+        from .kernels.tile import INSTRUCTION_SETS
+    except (ImportError, OSError) as error:
+        return Processor(name, objection=f"the kernels need llvmlite, which can't be imported: {error}")
+    sets = tuple(key for key, isa in INSTRUCTION_SETS.items() if features.issuperset(isa.features))
+    return Processor(name, features, sets, "" if sets else f"{name} has neither AVX2 nor NEON's dot product")
