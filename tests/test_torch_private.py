@@ -42,7 +42,7 @@ def private_uses(tree):
         is_private = re.match(r"(from |import )?(torch|aten|c10d|triton)\b(?!\.ops\.layered).*[. ]_[a-zA-Z]", text)
         is_internal = re.match(r"(from |import )?triton\.(backends|compiler|runtime\.)", text)
         is_member = isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr) and node.attr in theirs
-        if is_private or is_internal or is_member:
+        if (is_private or is_internal or is_member) and not text.startswith("super()."):  # a hook that is overridden
             yield text
 
 

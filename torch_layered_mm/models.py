@@ -12,15 +12,12 @@ from torch import nn
 from .call.strategy import Strategy
 from .errors import InvalidInputError, UnavailableError
 from .nn.convert import convert_model
-from .nn.names import Overrides, checked_names, is_under
+from .nn.names import Overrides, checked_names
 from .nn.report import Report
 from .nn.restore import restore_model
 from .nn.swiglu import fuse_mlps
 from .nn.weights import select
-from .op.late import after_import
 from .quant.scheme import Scheme
-
-HF_MODELS = "transformers.modeling_utils"
 
 
 def quantize_model(
@@ -45,17 +42,14 @@ def quantize_model(
         filter: takes a layer's name and module. A layer for which it is false is not touched.
         overrides: schemes by glob patterns of layer names; the first match wins. A layer that is tied to an embedding
             stays dense unless its exact name is here, and an embedding or a router unless a pattern means it.
+            Other layers get 8 bits if the scheme would round away an adapter that was merged into them.
         modules_to_not_convert: names, or parts of names such as `lm_head`, of modules that stay dense.
         activation_scheme: the quantized layers also quantize their input, on every call.
         strategy: for every layer that is converted, such as `auto:precision=int8`. None leaves a `Linear` its own.
         search: as in `quantize`.
         progress: shows a bar; by default only in a terminal or a notebook.
     """
-    left_out = checked_names(modules_to_not_convert)
-    names = [name for name, _ in _checked(model).named_parameters(remove_duplicate=False)]
-    for module in (module for module in left_out if not any(is_under(name, [module]) for name in names)):
-        warnings.warn(f"modules_to_not_convert: the model has no {module}", stacklevel=2)
-    weights = select(model, scheme, overrides, filter, left_out, search)
+    weights = select(_checked(model), scheme, overrides, filter, checked_names(modules_to_not_convert), search)
     report = convert_model(model, weights, activation_scheme, strategy, progress)
     _in_transformers("mark", model)
     if scheme is not None and len(report.layers) == len(report.kept):
@@ -129,12 +123,3 @@ def _checked(model: nn.Module) -> nn.Module:
 def _in_transformers(function: str, model: nn.Module) -> None:
     if f"{__package__}.hf" in sys.modules:  # which it is once transformers has a model
         getattr(from_hf(function, "quantizer"), function)(model)
-
-
-def _register_quantizer() -> None:
-    """So that `from_pretrained` knows our checkpoints. Before version 5 it has no way to."""
-    if int(sys.modules["transformers"].__version__.split(".")[0]) >= 5:
-        importlib.import_module(".hf", __package__)
-
-
-after_import(HF_MODELS, _register_quantizer)

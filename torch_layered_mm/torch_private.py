@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import itertools
 import operator
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -47,6 +49,7 @@ make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass", "QuantizedT
 DisableTorchFunctionSubclass = _find("torch:_C.DisableTorchFunctionSubclass", "QuantizedTensor")
 has_compatible_shallow_copy_type = _find("torch:_has_compatible_shallow_copy_type", "`.data =`")
 can_take_data = _find("torch:ops.aten._has_compatible_shallow_copy_type.default", "`.data =`")
+_swap_impl = _find("torch:_C._swap_tensor_impl", "making a weight dense")
 to_copy = _find("torch:ops.aten._to_copy.default", "moving a QuantizedTensor")
 unsafe_view = _find("torch:ops.aten._unsafe_view.default", "reshaping a QuantizedTensor")
 # What `F.grouped_mm` calls.
@@ -130,6 +133,19 @@ def is_aot_compiling() -> bool:
     """Whether AOTInductor, and not `torch.compile` or `torch.export`, is tracing."""
     virtualized = sys.modules.get("torch._inductor.virtualized")
     return virtualized is not None and virtualized.V.aot_compilation is True
+
+
+def swap_in_place(first: Any, second: Any) -> None:
+    """`torch.utils.swap_tensors`, which would refuse a tensor that has a view, or that a compiled graph has seen."""
+    _swap_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+
+
+def is_being_installed() -> bool:
+    """Whether `nn.Parameter` or `load_state_dict` is the caller, which set `requires_grad` as a matter of course."""
+    codes = torch.nn.Parameter.__new__.__code__, torch.nn.Module._load_from_state_dict.__code__
+    return any(frame.f_code in codes for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 6))
 
 
 def with_children(module: torch.nn.Module, children: Mapping[str, torch.nn.Module | None]) -> torch.nn.Module:

@@ -25,6 +25,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def weight_map(index: Path) -> dict[str, str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise InvalidInputError(f"{index}: expected a weight_map from tensor names to file names")
+    return places
+
+
 class Entry(NamedTuple):
     path: Path
     dtype: str  # as its kind of file spells it
@@ -38,11 +45,12 @@ class Files(abc.ABC):
         self.paths = [Path(path) for path in paths]
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, Any] = {}  # where the files differ, the first one's
+        self.metadata_by_file: dict[Path, dict[str, Any]] = {}
         for path in self.paths:
             metadata, entries = self._open(path)
             if name := min(entries.keys() & self.entries.keys(), default=None):
                 raise InvalidInputError(f"{path}: tensor {name} is in {self.entries[name].path} too; expected it once")
-            self.metadata = metadata | self.metadata
+            self.metadata, self.metadata_by_file[path] = metadata | self.metadata, metadata
             self.entries |= entries
 
     @abc.abstractmethod

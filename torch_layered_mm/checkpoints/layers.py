@@ -4,8 +4,10 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
@@ -23,6 +25,7 @@ _STACKED_PART = re.compile(r"(.+_proj)_(blocks|scales|scale|scale_inv)")  # of e
 # Calibrated ranges of activations. They don't bear on the weights, and inputs stay unquantized here.
 _CALIBRATION = re.compile(r"(input|output|activation)_(global_)?(scale|zero_point|amax)")
 _CACHE_CALIBRATION = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point|bmm_quantizer\.\w+)$")  # of attention's inputs
+STATIC_FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False, "strategy": "tensor"}
 _DENSE = ("F64", "F32", "F16", "BF16")
 
 
@@ -30,7 +33,7 @@ class QuantizedLayers:
     """`tensors` has the names of each quantized layer's tensors by their suffixes, under the checkpoint's names."""
 
     def __init__(self, files: Files, method: Method) -> None:
-        self.files, self._method = files, method
+        self.files, self.method = files, method
         self.tensors = find_layers(files)
 
     def dense_names(self) -> list[str]:
@@ -41,15 +44,34 @@ class QuantizedLayers:
         entries = (self.files.entries[name] for name in self.tensors[layer].values())
         return sum(math.prod(x.shape) * _bits(x.dtype) // 8 for x in entries)
 
+    def calibration(self, layer: str, names: Sequence[str]) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+        """A layer's calibrated tensors, and what they mean. For other producers' fp8, that is one static scale."""
+        tensors = {
+            suffix.replace("activation_", "input_"): self.files.read(name)
+            for suffix, name in self.tensors[layer].items()
+            if _CALIBRATION.fullmatch(suffix)
+        }
+        codes = self.files.entries.get(f"{layer}.weight")
+        is_fp8 = tensors.keys() == {"input_scale"} and codes is not None and codes.dtype == "F8_E4M3"
+        try:
+            return tensors, self.method.format_of(*names).activations or (STATIC_FP8 if is_fp8 else None)
+        except InvalidInputError:  # reading the layer says why
+            return tensors, None
+
+    def cache_calibration(self) -> dict[str, tuple[str, str]]:
+        """For each tensor that calibrates attention's inputs, its module and its suffix."""
+        found = {name: _CACHE_CALIBRATION.search(name) for name in self.files.entries}
+        return {name: (name[: match.start()], match[0][1:]) for name, match in found.items() if match}
+
     def where(self, layer: str) -> str:
         return f"{self.files.where(self.tensors.get(layer, {}).values())}: layer {layer}"
 
     def read(self, layer: str, names: Sequence[str], dtype: torch.dtype, kind: str = "Linear") -> QuantizedTensor:
         """`names` and `kind` are what the config may call the layer and its class."""
         try:
-            if layer in self._method.ignored:
+            if layer in self.method.ignored:
                 raise InvalidInputError("its tensors are quantized, but the config lists it as left dense")
-            format = self._method.format_of(*names, kind=kind)
+            format = self.method.format_of(*names, kind=kind)
             return self._convert(layer, format, dtype)
         except InvalidInputError as error:
             raise InvalidInputError(f"{self.where(layer)}: {error}") from None

@@ -1,7 +1,7 @@
 """What a producer of checkpoints gives the loader."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..tensor.subclass import QuantizedTensor
 from .settings import Settings
@@ -14,6 +14,7 @@ class LayerFormat(NamedTuple):
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()  # the names that producers have for one of its tensors
+    activations: dict[str, Any] | None = None  # how its input was meant to be quantized, as compressed-tensors says it
 
 
 class FormatOf(Protocol):
@@ -26,6 +27,7 @@ class Method(NamedTuple):
 
     format_of: FormatOf
     ignored: Collection[str] = ()  # the layers that the config says are dense
+    kv_cache_scheme: dict[str, Any] | None = None
 
 
 class Producer(NamedTuple):

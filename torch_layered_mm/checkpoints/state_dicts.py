@@ -38,7 +38,7 @@ def save_file(state_dict: Mapping[str, Tensor], path: str | os.PathLike[str]) ->
         for key, part in named.items():
             tensors[key] = (part.clone() if part.untyped_storage() in seen else part).contiguous()
             seen.add(part.untyped_storage())
-    save_file(tensors, path, layered_mm.write_table({}, [], entries, {}))
+    save_file(tensors, path, layered_mm.write_table(weights=entries))
 
 
 def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:

@@ -1,7 +1,9 @@
 """The `layered-mm` command. It may import anything, and nothing imports it."""
 
 import argparse
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 from ..errors import LayeredError
@@ -19,6 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_options(command)
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
+    # As an exception, a request to end lets a command take away what it has half written.
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = is_main and signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return options.run(options)
     except LayeredError as error:
@@ -26,3 +31,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        if is_main:
+            signal.signal(signal.SIGTERM, previous)

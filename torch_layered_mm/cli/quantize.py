@@ -1,31 +1,25 @@
 import argparse
-import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.folders import replacing
 from ..errors import InvalidInputError
 from ..models import export_pretrained, from_hf, quantize_model
 from ..nn.convert import nbytes_of, report_of
-from ..nn.weights import select
+from ..nn.names import is_under
+from ..nn.weights import Weight, select
 from ..quant.scheme import Scheme
+from ..tensor import QuantizedTensor
 from .common import DTYPES
 
 SUMMARY = "Quantize a Hugging Face model as it is read, and save it with its tokenizer."
-
-COMPANIONS = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-    "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model",
-    "normalizer.json", "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
-    "processor_config.json", "video_preprocessor_config.json",
-)  # fmt: skip
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face model, a folder or a GGUF file")
     parser.add_argument("out", type=Path, help="a new or empty folder")
-    parser.add_argument("--scheme", required=True, help="such as int4-g128, int8-channel or nvfp4")
+    parser.add_argument("--scheme", help="such as int4-g128 or nvfp4. Without it, a quantized model keeps its own")
     parser.add_argument("--format", choices=("layered_mm", "compressed-tensors"), default="layered_mm")
     parser.add_argument("--activation-scheme", help="such as int8-channel, for W8A8")
     parser.add_argument("--skip", nargs="+", default=[], metavar="MODULE", help="keep these dense, such as lm_head")
@@ -34,43 +28,58 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    out = options.out.expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    out = options.out.expanduser()
+    if out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())):
         raise InvalidInputError(f"{options.out} exists already; expected a new or empty folder")
-    scheme = Scheme.parse(options.scheme, "--scheme")
-    if options.format == "compressed-tensors":
+    scheme = options.scheme and Scheme.parse(options.scheme, "--scheme")
+    if scheme and options.format == "compressed-tensors":
         from_hf("quantize", "export").check_schemes(scheme, options.activation_scheme)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}.unfinished.", dir=out.parent) as scratch:
-            draft = Path(scratch, "model")
+        with replacing(out) as draft:
             summary = _write(options, scheme, draft)
-            os.replace(draft, out)
     except OSError as error:
         raise InvalidInputError(f"{options.model} can't be read, or {options.out} written: {error}") from error
     print(f"{summary}\nSaved in {options.out}, as {options.format}.")
     return 0
 
 
-def _write(options: argparse.Namespace, scheme: Scheme, folder: Path) -> str:
-    settings: dict[str, Any] = {"modules_to_not_convert": options.skip, "search": options.search}
+def _write(options: argparse.Namespace, scheme: Scheme | None, folder: Path) -> str:
+    skip = [name for word in options.skip for name in word.split(",") if name]
+    settings: dict[str, Any] = {"modules_to_not_convert": skip, "search": options.search}
     settings["activation_scheme"] = options.activation_scheme
     loader = from_hf("quantize", "loader")
+    repository = loader.Repository(options.model)
+    if not repository.gguf_file and repository.find("adapter_config.json"):
+        raise InvalidInputError(f"{options.model} holds an adapter; expected a model that it was merged into")
     model = loader.load(options.model, {"dtype": DTYPES.get(options.dtype)}, loader.LayeredConfig(scheme, **settings))
-    if model.config.quantization_config.scheme is None:  # the checkpoint was quantized already
-        report = quantize_model(model, scheme, **settings)
-    else:
-        weights = select(model, scheme, None, left_out=options.skip)
+    weights = select(model, scheme, None, left_out=skip)
+    if scheme and getattr(getattr(model.config, "quantization_config", None), "scheme", None):
         before = sum(x.numel() * x.itemsize for x in (*model.parameters(), *model.buffers()))
         report = report_of(weights, dict.fromkeys(weights), before, nbytes_of(model))
+    else:  # the checkpoint was quantized already
+        _check_packed(options.model, weights, scheme, skip)
+        report = quantize_model(model, scheme, **settings)
     if options.format == "compressed-tensors":
         export_pretrained(model, folder)
     else:
         model.save_pretrained(folder)
 
-    repository = loader.Repository(options.model)
     if repository.gguf_file:
         repository.tokenizer().save_pretrained(folder)
-    for path in () if repository.gguf_file else filter(None, map(repository.find, COMPANIONS)):
-        shutil.copyfile(path, folder / path.name)
+    for name, path in () if repository.gguf_file else repository.companions().items():
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
     return str(report)
+
+
+def _check_packed(model: str, weights: list[Weight], scheme: Scheme | None, skip: list[str]) -> None:
+    """Rounding again would add a second error to the first, so a packed layer is only ever carried over."""
+    packed = {name: x.scheme for w in weights if isinstance(x := w.tensor, QuantizedTensor) for name in w.layers}
+    if not packed and scheme is None:
+        raise InvalidInputError(f"--scheme is missing; expected one, since {model} is dense")
+    for name, own in packed.items():
+        if is_under(name, skip) or (scheme and own.transposed() != scheme.transposed()):
+            raise InvalidInputError(
+                f"{model} has {name} in {own} already; expected its dense original, or neither --scheme nor --skip"
+            )

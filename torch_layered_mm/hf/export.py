@@ -23,7 +23,6 @@ from ..quant.scheme import Scheme
 from ..tensor import quantize
 from ..tensor.subclass import QuantizedTensor, parts_of
 from ..torch_private import with_children
-from .wrappers import save_as_it_is
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -40,7 +39,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     plain.config = copy.deepcopy(plain.config)
     plain.config.quantization_config = _config(groups, _dense_layers(plain, groups))
     vars(plain).pop("hf_quantizer", None)
-    save_as_it_is(plain, folder, state_dict=state)
+    plain.save_pretrained(folder, state_dict=state)
 
 
 def check_schemes(scheme: Scheme, activation_scheme: str | None) -> None:

@@ -22,7 +22,8 @@ from .readers.reading import Reading, check_shape, is_in_a_head, no_layer
 def restructure(model: Any, reading: Reading) -> None:
     """On the meta device, before transformers decides where each module goes."""
     for name, change in reading.changes:
-        model.set_submodule(name, change(model.get_submodule(name)))
+        if (changed := change(module := model.get_submodule(name))) is not module:
+            model.set_submodule(name, changed)
     for weight in reading.weights:
         for key in weight.keys:
             model.all_tied_weights_keys.pop(key, None)  # it has values of its own

@@ -14,12 +14,15 @@ import torch
 import transformers
 
 from ..checkpoints.files import Files
+from ..checkpoints.folders import WEIGHTS_KEY
 from ..checkpoints.formats import PRODUCERS, layered_mm, read_method
 from ..checkpoints.layers import QuantizedLayers, find_layers
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
 from ..nn.convert import convert_model
+from ..nn.libraries import is_conv1d
 from ..nn.weights import select
+from ..tensor import QuantizedTensor
 from .experts import keeping_a_choice
 from .installing import check_complete
 from .quantizer import READER, LayeredConfig, mark
@@ -37,6 +40,7 @@ _REFUSED = {
     "config": "Give its fields as options",
     "adapter_kwargs": "Call load_adapter on the result",
 }
+_ADAPTER, _ACCESS = "adapter_config.json", ("token", "cache_dir", "local_files_only", "proxies")
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LOADING = {
     "dtype", "torch_dtype", "device_map", "max_memory", "offload_folder", "offload_buffers", "low_cpu_mem_usage",
@@ -52,6 +56,13 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
         raise InvalidInputError(f"{option} is given; expected none. {_REFUSED[option]}")
     options = {key: value for key, value in options.items() if key not in _REFUSED}
     repository = Repository(name_or_folder, **{key: options.pop(key) for key in OPTIONS if key in options})
+    if not repository.gguf_file and not repository.find("config.json") and (adapter := repository.settings(_ADAPTER)):
+        base = adapter.get("base_model_name_or_path", lambda name: isinstance(name, str) and bool(name), "a model")
+        loaded = load(
+            base, options | {key: repository.options.get(key) for key in _ACCESS if key in repository.options}, recipe
+        )
+        _load_adapter(loaded[0] if isinstance(loaded, tuple) else loaded, repository)
+        return loaded
     gguf = repository.gguf() if repository.gguf_file else None
     settings = config_of(gguf) if gguf else repository.settings("config.json", required=True)
     if settings is None:
@@ -62,9 +73,13 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
         raise InvalidInputError(
             "trust_remote_code is set for a model with code of its own; expected transformers' code"
         )
-    quantization = _take_quantization(settings)
+    quantization, named = (
+        _take_quantization(settings),
+        settings.get(WEIGHTS_KEY, lambda x: isinstance(x, str), "a file", None),
+    )
+    settings.values.pop(WEIGHTS_KEY, None)
     model_class, config, options = _architecture(settings, options)
-    files = gguf or (None if options.get("use_safetensors") is False else repository.tensors())
+    files = gguf or (None if options.get("use_safetensors") is False else repository.tensors(named))
     reader = functools.partial(read_gguf, gguf) if gguf else _reader(repository, files, quantization)
     if files is not None:  # transformers would look at a tensor, and these are not read yet
         options["dtype"] = _dtype(options, config, None if gguf else files)
@@ -95,13 +110,19 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
     check_complete(model, info | {"mismatched_keys": ()} if allows_mismatch else info, where, foreign)
     model.name_or_path = model.config.name_or_path = repository.name
     with keeping_a_choice(model):
-        convert_model(model, select(model, None, None))
+        convert_model(model, select(model, None, None, _is_stored_alike))
     mark(model)
     if options.get("experts_implementation") is not None:
         model.set_experts_implementation(options["experts_implementation"])
-    if files is not None and not gguf and (adapter := repository.find("adapter_config.json")):
-        model.load_adapter(str(adapter.parent))
+    if files is not None and not gguf:
+        _load_adapter(model, repository)
     return (model, info) if wants_info else model
+
+
+def _load_adapter(model: Any, repository: Repository) -> None:
+    if config := repository.find(_ADAPTER):
+        repository.find("adapter_model.safetensors")  # from the Hub, it comes to lie beside the config
+        model.load_adapter(str(config.parent))
 
 
 @contextlib.contextmanager
@@ -121,6 +142,11 @@ def _dtype(options: dict[str, Any], config: Any, files: Files | None) -> Any:
     asked = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
     stored = (_DTYPES[entry.dtype] for entry in (files.entries.values() if files else ()) if entry.dtype in _DTYPES)
     return config.dtype or next(stored, torch.float32) if asked == "auto" else asked
+
+
+def _is_stored_alike(name: str, layer: Any) -> bool:
+    """A dense `Conv1D` stays one, since a `Linear` would store its weight transposed."""
+    return not is_conv1d(layer) or isinstance(layer.weight, QuantizedTensor)
 
 
 def _take_quantization(settings: Settings) -> Settings | None:

@@ -16,12 +16,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..call.strategy import Strategy
 from ..checkpoints.files import SafetensorsFiles
 from ..checkpoints.formats import layered_mm
-from ..errors import InvalidInputError
+from ..errors import InvalidInputError, LayeredError
 from ..nn import experts
 from ..nn.convert import convert_model
 from ..nn.linear import as_parameter, checked_options
 from ..nn.names import Overrides, checked_names, checked_overrides
 from ..nn.restore import restore_model
+from ..nn.together import groups_of, quantize_together
 from ..nn.weights import Weight, is_transposed, select
 from ..quant.recipe import Recipe
 from ..quant.scheme import Scheme
@@ -93,7 +94,11 @@ class LayeredQuantizer(HfQuantizer):
     # While a quantized checkpoint loads: what it holds, and the bytes of each weight.
     reading: Reading | None = None
     sizes: Mapping[str, int] = {}
-    recipes: Mapping[str, Recipe] = {}  # while a dense one loads: of the weights to quantize as they arrive
+    # While a dense one loads: the recipe and the group of each weight to quantize, those that wait for their group,
+    # and the first error, of which transformers would keep only the text.
+    recipes: Mapping[str, tuple[Recipe, list[str]]] = {}
+    waiting: dict[str, Tensor]
+    error: Exception | None = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
@@ -109,8 +114,16 @@ class LayeredQuantizer(HfQuantizer):
             self.sizes = {key: x.nbytes for x in self.reading.weights for key in x.keys if x.nbytes is not None}
             return
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}  # they wait until they are tied
-        alone = (weight for weight in self._select(model) if len(weight.names) == 1 and weight.names[0] not in tied)
-        self.recipes = {weight.names[0]: weight.recipe for weight in alone if weight.recipe is not None}
+        alone = [weight for weight in self._select(model) if len(weight.names) == 1 and weight.names[0] not in tied]
+        self.waiting, self.recipes = (
+            {},
+            {
+                weight.names[0]: (weight.recipe, [each.names[0] for each in group])
+                for group in groups_of(alone)
+                for weight in group
+                if weight.recipe
+            },
+        )
 
     def _select(self, model: Any, filter: Callable[[str, nn.Module], bool] | None = None) -> list[Weight]:
         config = self.quantization_config
@@ -118,6 +131,7 @@ class LayeredQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         reading, expected, self.reading, self.recipes, self.sizes = self.reading, self.recipes, None, {}, {}
+        self.waiting = {}
         for inner in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
             vars(inner).setdefault("hf_quantizer", self)
             vars(inner)["is_quantized"] = False  # with it, transformers refuses `.half()`, which works
@@ -152,11 +166,21 @@ class LayeredQuantizer(HfQuantizer):
             return self.sizes[param_name] / max(param.numel(), 1)
         if param_name not in self.recipes or not param.numel():
             return param.element_size()
-        return self.quantized(model, param_name, param.to("meta")).nbytes / param.numel()
+        rows = _as_rows(model, param_name, param.to("meta"))
+        return quantize_weight(param_name, rows, self.recipes[param_name][0]).nbytes / param.numel()
 
-    def quantized(self, model: Any, name: str, weight: Tensor) -> Tensor:
-        dim = -2 if is_transposed(model.get_submodule(name.rpartition(".")[0])) else -1
-        return quantize_weight(name, weight, self.recipes[name], dim)
+    def take(self, model: Any, name: str, dense: Tensor) -> Tensor:
+        """What to load in a weight's place. It stays dense until the last of its group comes, which packs them all."""
+        check_shape(f"tensor {name}", dense.shape, model.get_parameter(name).shape)  # transformers leaves it to us
+        (recipe, group), self.waiting[name] = self.recipes[name], dense
+        if not all(key in self.waiting for key in group):
+            return dense
+        rows = {key: _as_rows(model, key, self.waiting.pop(key)) for key in group}
+        for key, packed in quantize_together(rows, recipe).items():
+            parameter: Any = as_parameter(_as_rows(model, key, packed), False)
+            parameter._is_hf_initialized = True
+            setattr(model.get_submodule(key.rpartition(".")[0]), key.rpartition(".")[2], parameter)
+        return model.get_parameter(name)
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
@@ -176,9 +200,16 @@ class _Quantize(ConversionOps):
         converted = dict(input_dict)
         for name in input_dict.keys() & self._quantizer.recipes.keys():
             dense = input_dict[name][0] if isinstance(input_dict[name], list) else input_dict[name]
-            check_shape(f"tensor {name}", dense.shape, model.get_parameter(name).shape)  # transformers leaves it to us
-            converted[name] = as_parameter(self._quantizer.quantized(model, name, dense), False)
+            try:
+                converted[name] = self._quantizer.take(model, name, dense)
+            except LayeredError as error:
+                self._quantizer.error = self._quantizer.error or error
         return converted
+
+
+def _as_rows(model: Any, name: str, weight: Tensor) -> Tensor:
+    """From the parameter's orientation to (…, N, K), or back."""
+    return weight.mT if is_transposed(model.get_submodule(name.rpartition(".")[0])) else weight
 
 
 def _current_files(paths: list[str]) -> SafetensorsFiles:
@@ -194,6 +225,8 @@ def mark(changed: nn.Module) -> None:
     models: list[Any] = [module for module in changed.modules() if isinstance(module, PreTrainedModel)]
     for model in models:
         quantizer = getattr(model, "hf_quantizer", None)
+        if _has_another_format(model):
+            continue
         if needs_our_format(model):
             model.hf_quantizer = quantizer or LayeredQuantizer(LayeredConfig())
         elif isinstance(quantizer, LayeredQuantizer):
@@ -205,6 +238,12 @@ def mark(changed: nn.Module) -> None:
             model.config.quantization_config = config or LayeredConfig()
         elif isinstance(config, LayeredConfig):
             del model.config.quantization_config
+
+
+def _has_another_format(model: Any) -> bool:
+    """As an export has, while it is saved."""
+    config = getattr(model.config, "quantization_config", None)
+    return isinstance(config, dict) and config.get("quant_method") != layered_mm.METHOD
 
 
 def mark_restored(restored: nn.Module) -> None:

@@ -1,20 +1,29 @@
 """A checkpoint's files, which transformers finds in a folder or on the Hub."""
 
+import fnmatch
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
-from ..checkpoints.files import SafetensorsFiles, read_json
+from ..checkpoints.files import SafetensorsFiles, read_json, weight_map
+from ..checkpoints.folders import CONFIG, WEIGHTS_KEY
 from ..checkpoints.gguf.files import GgufFiles
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
 
 _SPLIT = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
+# A model's own weights, what says how they were quantized, and its copies for other runtimes.
+_NO_COMPANIONS = (
+    "model*.safetensors*", "pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*", "*.gguf",
+    "*.tflite", "*.onnx*", "quant*config.json", "hf_quant_config.json", ".*", "onnx/*", "openvino/*", "coreml/*",
+    "original/*", "checkpoint-*/*",
+)  # fmt: skip
 _OF_THE_HUB = ("revision", "token", "cache_dir", "local_files_only", "force_download", "proxies")
 OPTIONS = ("gguf_file", "subfolder", "variant", *_OF_THE_HUB)
 
@@ -64,15 +73,34 @@ class Repository:
 
     def tokenizer(self) -> Any:
         files = {"gguf_file": _parts_of(self.gguf_file)[0]} if self.gguf_file else {}
-        return AutoTokenizer.from_pretrained(self.name, **files, **self._options)
+        try:
+            return AutoTokenizer.from_pretrained(self.name, **files, **self._options)
+        except Exception as error:  # each tokenizer fails in its own way
+            raise InvalidInputError(f"{self.name} has no tokenizer that transformers can open: {error}") from error
+
+    def companions(self) -> dict[str, Path]:
+        """Every file but the model's own weights and its copies for other runtimes, by its name in the folder."""
+        is_local = os.path.isdir(self.name)
+        folder = Path(self.name if is_local else snapshot_download(self.name, ignore_patterns=list(_NO_COMPANIONS)))
+        weights = getattr(self.tensors(read_json(folder / CONFIG).get(WEIGHTS_KEY)), "paths", ())
+        paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+        return {
+            name: path
+            for name, path in paths.items()
+            if path not in weights and not any(fnmatch.fnmatch(name, pattern) for pattern in _NO_COMPANIONS)
+        }
 
     def settings(self, file: str, required: bool = False) -> Settings | None:
         """Read here, since transformers refuses a byte-order mark."""
         path = self.find(file, required)
         return None if path is None else Settings(read_json(path), f"{path}: config")
 
-    def tensors(self) -> SafetensorsFiles | None:
-        """None for weights in PyTorch's own format."""
+    def tensors(self, named: str | None = None) -> SafetensorsFiles | None:
+        """None for weights in PyTorch's own format. `named` is the file that the config names, if it does."""
+        if named is not None:
+            if os.path.isabs(named) or ".." in Path(named).parts or (path := self.find(named)) is None:
+                raise InvalidInputError(f"{self.name}: its config names the weights {named}; expected a file inside it")
+            return self._shards(path) if named.endswith(".json") else SafetensorsFiles([path])
         single, sharded = map(self._with_variant, (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
         path, index = self.find(single), self.find(sharded)
         # Saving one file deletes older shards and leaves their index, and saving shards leaves an older file.
@@ -93,7 +121,7 @@ class Repository:
         return f"{stem}.{self._variant}{extension}" if self._variant else file
 
     def _shards(self, index: Path) -> SafetensorsFiles:
-        places = _weight_map(index)
+        places = weight_map(index)
         paths: dict[str, Path] = {}
         for name, file in places.items():
             if os.path.isabs(file) or ".." in Path(file).parts:
@@ -115,12 +143,5 @@ def _parts_of(file: str) -> list[str]:
     return [f"{found[1]}-{index:05}-of-{found[2]}.gguf" for index in range(1, max(int(found[2]), 1) + 1)]
 
 
-def _weight_map(index: Path) -> dict[str, str]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise InvalidInputError(f"{index}: expected a weight_map from tensor names to file names")
-    return places
-
-
 def has_all_shards(index: Path) -> bool:
-    return all((index.parent / file).exists() for file in _weight_map(index).values())
+    return all((index.parent / file).exists() for file in weight_map(index).values())

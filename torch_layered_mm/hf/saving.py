@@ -10,6 +10,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from ..checkpoints.formats import layered_mm
 from ..nn import experts
+from ..nn.calibration import as_json
 from ..nn.divided import Divided
 from ..nn.libraries import was_conv1d
 from ..nn.linear import Linear
@@ -21,6 +22,8 @@ def needs_our_format(model: nn.Module) -> bool:
     """Whether transformers' own would lose something of it."""
 
     def differs(module: Any) -> bool:
+        if as_json(module):
+            return True
         if isinstance(module, Linear):
             return bool(module._options()) or was_conv1d(module)
         return isinstance(module, SwiGLU | Divided) or bool(experts.stacks_of(module) and experts.options_of(module))
@@ -65,7 +68,10 @@ def flatten(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     tensors[layered_mm.NOTICE] = torch.zeros(1)
     fused = [name for name, module in modules.items() if isinstance(module, SwiGLU)]
     options = {name: experts.options_of(module) for name, module in modules.items() if experts.stacks_of(module)}
-    return tensors, layered_mm.write_table(layers, fused, weights, {name: own for name, own in options.items() if own})
+    carried = {name: as_json(module) for name, module in modules.items()}
+    sections = {"experts": options, "calibration": carried}
+    sections = {title: {name: own for name, own in section.items() if own} for title, section in sections.items()}
+    return tensors, layered_mm.write_table(layers=layers, fused=fused, weights=weights, **sections)
 
 
 def _mangled(model: Any, packed: dict[str, dict[str, Tensor]], layers: Iterable[str]) -> list[str]:

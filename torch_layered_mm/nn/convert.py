@@ -14,12 +14,12 @@ from ..quant.dtypes import wide
 from ..quant.scheme import Scheme
 from ..quant.windows import slab_size, windows
 from ..tensor import QuantizedTensor
-from ..tensor.quantization import quantize_weight
 from ..tensor.subclass import parts_of
 from .experts import stacks_of, use_operator
 from .libraries import is_conv1d
 from .linear import as_parameter, checked_options, convert_to_linear, is_linear, is_variant
 from .report import LayerReport, Report
+from .together import groups_of, quantize_together
 from .weights import Weight, layer_name, weights_of
 
 
@@ -51,12 +51,15 @@ def quantize_weights(
 ) -> tuple[dict[Weight, Tensor], dict[Weight, float | None]]:
     """Each as it is stored, and its error. They wait in host memory, so that an accelerator never holds both kinds."""
     packed, errors = {}, {}
-    chosen = [(weight, weight.recipe) for weight in weights if weight.recipe]
-    for weight, recipe in with_bar(chosen, "Quantizing", "layer", progress):
-        quantized = quantize_weight(weight.names[0], weight.rows, recipe)
-        errors[weight] = _relative_error(quantized, weight.rows)
-        stored = quantized.mT if weight.is_transposed and quantized.dim() > 2 else quantized  # a Conv1D turns instead
-        packed[weight] = stored if stored.is_meta else stored.cpu()
+    for group in with_bar(groups_of(weights), "Quantizing", "layer", progress):
+        assert group[0].recipe is not None
+        results = quantize_together({weight.names[0]: weight.rows for weight in group}, group[0].recipe)
+        for weight, quantized in zip(group, results.values(), strict=True):
+            errors[weight] = _relative_error(quantized, weight.rows)
+            stored = (
+                quantized.mT if weight.is_transposed and quantized.dim() > 2 else quantized
+            )  # a Conv1D turns instead
+            packed[weight] = stored if stored.is_meta else stored.cpu()
     return packed, errors
 
 
@@ -80,15 +83,16 @@ def install(
 
 def report_of(weights: list[Weight], errors: dict[Weight, float | None], before: int, after: int) -> Report:
     """`errors` has the weights that have just been quantized."""
-    layers, dense, kept = {}, {}, []
+    layers, dense, kept, widened = {}, {}, [], []
     for weight in weights:
         tensor, names = weight.tensor, [layer_name(*holder) for holder in weight.holders]
         if isinstance(tensor, QuantizedTensor):
             layers.update(dict.fromkeys(names, LayerReport(str(tensor.scheme), errors.get(weight), tensor.nbytes)))
             kept += names if weight not in errors else []
+            widened += names if weight.recipe and weight.recipe.scheme != tensor.scheme else []
         elif tensor.dim() > 1:
             dense.update(dict.fromkeys(weight.names, weight.reason))
-    return Report(before, after, layers, dense, tuple(kept))
+    return Report(before, after, layers, dense, tuple(kept), tuple(widened))
 
 
 @contextlib.contextmanager
@@ -135,11 +139,11 @@ def _relative_error(quantized: QuantizedTensor, dense: Tensor) -> float | None:
         return None
     parts, dense = parts_of(quantized), dense.detach()
     dtype = wide(dense.dtype)
-    squares = torch.zeros(2, dtype=torch.float64, device=dense.device)
+    norms = []
     for window in windows(dense.shape, slab_size(dense.device), parts.blocks):
         exact = dense[window].to(dtype)
-        squares += torch.stack([parts.values(dtype, window).sub_(exact).norm(), exact.norm()]).double().square()
-    error, total = squares.sqrt().tolist()
+        norms.append(torch.stack([parts.values(dtype, window).sub_(exact).norm(), exact.norm()]))
+    error, total = torch.stack(norms).cpu().double().norm(dim=0).tolist() if norms else (0, 0)
     return error / total if total else 0.0
 
 

@@ -13,6 +13,7 @@ from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor
 from ..tensor.products import linear
 from ..tensor.quantization import quantize_input
+from ..tensor.stored import load_parts
 from .libraries import is_conv1d, rebind_forward
 
 OPTIONS = ("activation", "activation_scheme", "strategy")
@@ -32,6 +33,7 @@ class Linear(nn.Linear):
     activation: str | None = None
     activation_scheme: str | None = None
     strategy: str | None = None
+    lent: tuple[str, int] | None = None  # its activation, while an adapter this many modules further out applies it
 
     def __init__(
         self,
@@ -61,6 +63,12 @@ class Linear(nn.Linear):
         if scheme is not None:
             input = quantized_input(input, scheme)
         return linear(input, weight, bias, self.activation, self.strategy)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """It also takes what `save_pretrained` wrote, which is how `Trainer` resumes."""
+        if isinstance(self.weight, QuantizedTensor):
+            load_parts(self.weight, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         scheme = self.weight.scheme if isinstance(self.weight, QuantizedTensor) else None

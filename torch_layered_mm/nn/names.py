@@ -29,8 +29,12 @@ class Schemes:
         self._optional = set(optional)
 
     def of(self, name: str) -> Scheme | None:
-        patterns, default = (self._narrow, None) if name in self._optional else (self.patterns, self.default)
-        return next((self.patterns[text] for text in patterns if fnmatch.fnmatchcase(name, text)), default)
+        pattern = self.pattern_of(name)
+        return self.patterns[pattern] if pattern is not None else None if name in self._optional else self.default
+
+    def pattern_of(self, name: str) -> str | None:
+        patterns = self._narrow if name in self._optional else self.patterns
+        return next((text for text in patterns if fnmatch.fnmatchcase(name, text)), None)
 
 
 def checked_overrides(overrides: Overrides | None) -> dict[str, Scheme | None]:

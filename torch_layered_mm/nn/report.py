@@ -22,12 +22,15 @@ class Report:
     layers: dict[str, LayerReport]
     dense: dict[str, str]
     kept: tuple[str, ...] = ()  # the layers that were quantized already
+    widened: tuple[str, ...] = ()  # those that got 8 bits, to keep a change that the scheme would have rounded away
 
     def __str__(self) -> str:
         summary = f"{_size(self.bytes_before)} -> {_size(self.bytes_after)}, "
         summary += f"{len(self.layers) - len(self.kept)} layers quantized"
         for scheme, count in Counter(self.layers[name].scheme for name in self.kept).items():
             summary += f", {count} left as {scheme}"
+        if self.widened:
+            summary += f", {len(self.widened)} of them to 8 bits, which keep what was merged into them"
         rows = list(self._rows())
         width = max((len(name) for name, _ in rows), default=0)
         return "\n".join([summary, *(f"  {name:{width}}  {text}" for name, text in rows)])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
+from .calibration import as_json
 from .divided import Divided
 from .experts import OPTIONS as EXPERT_OPTIONS
 from .experts import stacks_of
@@ -41,7 +42,7 @@ def restore_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     for module in model.modules():
         if isinstance(module, Linear):
             _restore_layer(module, transposed)
-        for option in EXPERT_OPTIONS if stacks_of(module) else ():
+        for option in (*(EXPERT_OPTIONS if stacks_of(module) else ()), *as_json(module)):
             vars(module).pop(option, None)
 
 
@@ -58,7 +59,7 @@ def _restore_layer(layer: Any, transposed: dict[Tensor, nn.Parameter]) -> None:
     for option in OPTIONS:
         if option != "activation" or layer.activation is None:
             vars(layer).pop(option, None)
-    if layer.activation is not None or type(layer) is not Linear:  # no plain layer computes that, nor a subclass's
+    if layer.activation or layer.lent or type(layer) is not Linear:  # no plain layer computes that, nor a subclass's
         return
     if was_conv1d(layer):
         weight = layer.weight

@@ -11,6 +11,7 @@ from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
 from ..tensor.subclass import parts_of, wrap
 from ..torch_private import has_hooks, with_children
+from .calibration import as_json, carry
 from .linear import Linear, as_parameter
 from .weights import weights_of
 
@@ -96,7 +97,7 @@ def _has_plain_forward(mlp: nn.Module) -> bool:
 def fused_mlp(mlp: Any) -> SwiGLU | None:
     gate, up = mlp.gate_proj, mlp.up_proj
     options, other = (layer._options() if isinstance(layer, Linear) else {} for layer in (gate, up))
-    if options != other or "activation" in options or _kind(gate) != _kind(up):
+    if options != other or "activation" in options or _kind(gate) != _kind(up) or as_json(gate) != as_json(up):
         return None
     try:
         weight = _interleaved(gate.weight, up.weight)
@@ -104,6 +105,7 @@ def fused_mlp(mlp: Any) -> SwiGLU | None:
         return None
     layer = Linear(gate.in_features, 2 * gate.out_features, False, "meta", activation="swiglu", **options)  # type: ignore[arg-type]
     layer.weight = weight
+    carry(gate, layer)
     if gate.bias is not None:
         layer.bias = _interleaved(gate.bias, up.bias)
     fused = SwiGLU(layer.train(gate.training), mlp.down_proj)
@@ -119,6 +121,7 @@ def unfused_mlp(fused: SwiGLU) -> nn.Module:
     for first, name in enumerate(("gate_proj", "up_proj")):
         rows = torch.arange(first, both.out_features, 2, device=both.weight.device)
         layers[name] = Linear(both.in_features, len(rows), False, "meta", **options).train(both.training)
+        carry(both, layers[name])
         for key, part in both.named_parameters():
             setattr(layers[name], key, as_parameter(part.detach().index_select(0, rows), part.requires_grad))
     mlp = with_children(fused.shell or GatedMlp(), {**layers, "down_proj": fused.down_proj})

@@ -82,6 +82,10 @@ def select(
     convertible = {*usual, *routers, *named_embeddings}
 
     weights = weights_of(model)
+    for module in left_out:
+        if not any(is_under(name, [module]) for weight in weights for name in weight.names):
+            known = usual[-1:] or list(modules)[1:2]
+            raise InvalidInputError(f"modules_to_not_convert: the model has no {module}; expected names like {known}")
     for weight in weights:
         holders = (
             (layer_name(*each), each[1]) for each in weight.holders if each[2] in ("weight", *stacks_of(each[1]))
@@ -105,6 +109,8 @@ def select(
             _choose(
                 weight, {name: schemes.of(name) for name in named & named_embeddings or layers}, bool(named), search
             )
+            if weight.recipe and not any(map(schemes.pattern_of, layers)):
+                weight.recipe = weight.recipe._replace(may_widen=True)
             if weight.reason and routers.issuperset(layers) and not any(map(schemes.of, layers)):
                 weight.reason = "a router"
     return weights

@@ -62,6 +62,10 @@ def choose_scales(x: Tensor, recipe: Recipe) -> dict[str, Tensor]:
     return {name: part for name, part in found if part is not None}
 
 
+def choose_global_scale(x: Tensor, recipe: Recipe) -> Tensor | None:
+    return _Chooser(x, recipe).global_scale if SCALE_KINDS[recipe.scale_dtype].needs else None
+
+
 def round_codes(x: Tensor, recipe: Recipe, factors: Mapping[str, Tensor]) -> Tensor:
     """The nearest codes under those factors, one a byte."""
     format, dtype, zero = recipe.scheme.format, wide(x.dtype), factors.get("zero")
@@ -112,8 +116,8 @@ class _Chooser:
         self.dtype, self.kind = wide(x.dtype), SCALE_KINDS[recipe.scale_dtype]
         self.bottom, self.top = self.format.range(recipe.symmetric_range)
         self.low, self.high = self._ranges()
-        self.global_scale: Tensor | None = None
-        if "global_scale" in self.kind.needs:
+        self.global_scale = None if recipe.global_scale is None else recipe.global_scale.to(x.device)
+        if self.global_scale is None and "global_scale" in self.kind.needs:
             wanted = self._wanted(_Candidate())
             if recipe.global_for_each_row:
                 largest = wanted.amax(-1, keepdim=True) if wanted.numel() else wanted.new_ones((*x.shape[:-1], 1))

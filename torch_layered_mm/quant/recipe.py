@@ -19,6 +19,8 @@ class Recipe(NamedTuple):
     search: bool = False
     merges_rows: bool = False  # the scales of all batches lie as those of one matrix would, so a product merges them
     global_for_each_row: bool = False  # so that no row bears on another
+    global_scale: Tensor | None = None  # one that other tensors have too, in place of its own
+    may_widen: bool = False  # a model's weight gets more bits if these would round a fine-tuning away
 
     def checked_for(self, x: Tensor, name: str = "x") -> "Recipe":
         """Every check that needs no values, for x as (*batch, free, K). Errors call it `name`."""

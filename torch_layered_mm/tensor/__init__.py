@@ -2,7 +2,7 @@
 
 import torch
 
-from . import operations  # noqa: F401
+from . import arithmetic, operations  # noqa: F401
 from .quantization import quantize
 from .subclass import QuantizedTensor
 

@@ -84,7 +84,7 @@ def _scatter(outputs: list[Any], inputs: list[list[Any]], *args: Any) -> tuple[l
     pieces = [[to_bytes(_sendable(piece)) for piece in pieces] for pieces in inputs]
     work = _finished(c10d.scatter_.default([data], pieces, *args)[1])
     received = from_bytes(data, like).map(torch.clone).in_fast_layout()
-    vars(x).update(received.tensors)
+    vars(x).update(received.tensors, _view=None)
     return outputs, work
 
 

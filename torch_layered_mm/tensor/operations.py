@@ -14,7 +14,7 @@ from ..quant.dtypes import FLOATS
 from ..quant.joining import concatenated
 from ..quant.parts import Parts, other_dim, refusal
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing, to_copy, unsafe_view
-from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, ViewFacts, handles, parts_of, wrap
+from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
 from .writes import note_views
 
 aten = torch.ops.aten
@@ -38,9 +38,7 @@ def _view(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def _make_view(operator: Any, function: Callable[..., Any], x: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
-    parts = (
-        parts_of(x) if x._view is None else parts_of(x)._replace(shared=x._view.shared, is_snapshot=x._view.is_snapshot)
-    )
+    parts = parts_of(x) if x._view is None else parts_of(x)._replace(shared=x._view.shared)
     # Tracked by autograd, the parts' views share their version counters, which tell of a write.
     with _tracking(parts) if is_tracing() else torch.overrides.enable_reentrant_dispatch():
         result = function(parts, *args, **kwargs)
@@ -90,8 +88,8 @@ def _register_transpose(function: Any, operator: Callable[[Tensor], Tensor], ran
                 return operator(x)
             tensors = {name: part.mT if part.dim() > 1 else part for name, part in x._tensors().items()}
             result = QuantizedTensor(tensors, x._along_k, other_dim(x.k_dim), x.dtype, _transposed(x.shape))
-            view = x._view or ViewFacts(x.stride(), frozenset(), False)
-            result._view = ViewFacts(_transposed(view.strides), view.shared, view.is_snapshot)
+            facts = x._facts()
+            result._view = facts._replace(strides=_transposed(facts.strides))
             return result
 
 
@@ -249,20 +247,13 @@ def _export_values(x: Tensor, *args: Any, **kwargs: Any) -> None:
     raise refusal("its values are not in memory")
 
 
-@handles(FUNCTIONS, Tensor.storage)
-def _storage(x: Tensor) -> None:
-    raise InvalidInputError(
-        "a QuantizedTensor has no storage of its own, which safetensors needs; save its state dict with "
-        "torch_layered_mm.checkpoints.save_file or torch.save, or call dequantize_model first"
-    )
-
-
 @handles(FUNCTIONS, Tensor.share_memory_)
 def _share_memory(x: QuantizedTensor) -> Tensor:
     parts_of(x).map(Tensor.share_memory_)
     return x
 
 
+handles(FUNCTIONS, Tensor.storage)(lambda x: x.codes.storage())  # by which libraries tell tied weights
 handles(FUNCTIONS, Tensor.is_shared)(lambda x: x.codes.is_shared())
 handles(FUNCTIONS, Tensor.is_pinned)(lambda x: x.codes.is_pinned())
 handles(FUNCTIONS, Tensor.pin_memory)(lambda x: wrap(parts_of(x).map(Tensor.pin_memory), x.dtype))

@@ -106,8 +106,7 @@ def linear(
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.linalg.matmul)
 @handles(OPERATORS, aten.matmul.default)
 def _matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
-    _refuse_out(out)
-    return _product(input, other)
+    return _into(out, _product(input, other))
 
 
 @handles(FUNCTIONS, Tensor.__rmatmul__)
@@ -118,8 +117,7 @@ def _reflected_matmul(rhs: Tensor, lhs: Tensor) -> Tensor:
 def _register_fixed_rank(name: str, lhs_rank: int, rhs_rank: int, with_term: str | None) -> None:
     """`mm` and its kin are `matmul` without broadcasting; `addmm` and its kin add a term."""
 
-    def checked(operands: tuple[Tensor, ...], named: dict[str, Any], out: Tensor | None) -> tuple[Tensor, Tensor]:
-        _refuse_out(out)
+    def checked(operands: tuple[Tensor, ...], named: dict[str, Any]) -> tuple[Tensor, Tensor]:
         lhs, rhs = list(operands) + [named[key] for key in _OPERAND_NAMES if key in named]
         if (lhs.dim(), rhs.dim()) != (lhs_rank, rhs_rank) or lhs.shape[:-2] != rhs.shape[:-2]:
             raise InvalidInputError(
@@ -129,18 +127,22 @@ def _register_fixed_rank(name: str, lhs_rank: int, rhs_rank: int, with_term: str
         return lhs, rhs
 
     def product(*operands: Tensor, out: Any = None, out_dtype: Any = None, **named: Tensor) -> Tensor:
-        lhs, rhs = checked(operands, named, out)
-        return _product(lhs, rhs, out_dtype=out_dtype)
+        lhs, rhs = checked(operands, named)
+        return _into(out, _product(lhs, rhs, out_dtype=out_dtype))
 
     def added(input: Tensor, *operands: Tensor, beta: Any = 1, alpha: Any = 1, out: Any = None, **named: Any) -> Tensor:
-        lhs, rhs = checked(operands, named, out)
+        lhs, rhs = checked(operands, named)
         bias = None if beta == 0 else input if beta == 1 else input.to(wide(input.dtype)) * beta
-        return mm(lhs, rhs, bias, alpha=None if alpha == 1 else alpha, out_dtype=named.get("out_dtype"))
+        return _into(out, mm(lhs, rhs, bias, alpha=None if alpha == 1 else alpha, out_dtype=named.get("out_dtype")))
 
     for function, handler in ((name, product), (with_term, added)):
         if function is not None:
             handles(FUNCTIONS, getattr(torch, function), getattr(Tensor, function))(handler)
             handles(OPERATORS, getattr(aten, function).default)(handler)
+    if with_term is not None:
+        handles(FUNCTIONS, getattr(Tensor, f"{with_term}_"))(
+            lambda x, *args, **named: x.copy_(added(x, *args, **named))
+        )
 
 
 _OPERAND_NAMES = ("input", "mat", "mat1", "batch1", "mat2", "batch2", "vec", "tensor")
@@ -150,6 +152,9 @@ _register_fixed_rank("mv", 2, 1, "addmv")
 _register_fixed_rank("dot", 1, 1, None)
 
 
-def _refuse_out(out: Tensor | None) -> None:
-    if out is not None:
-        raise InvalidInputError("out is given; a product with a QuantizedTensor expects none, and returns a new tensor")
+def _into(out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    if (out.dtype, out.device) != (result.dtype, result.device):
+        raise InvalidInputError(f"out is {out.dtype} on {out.device}; expected {result.dtype} on {result.device}")
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

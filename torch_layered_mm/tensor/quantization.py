@@ -109,12 +109,11 @@ def _wrap(*arguments: Any) -> QuantizedTensor:
     return QuantizedTensor(dict(zip(_WRAPPED, arguments, strict=False)), *arguments[len(_WRAPPED) :])
 
 
-def quantize_weight(name: str, weight: Tensor, recipe: Recipe, dim: int = -1) -> QuantizedTensor:
-    """`quantize` for a model's matrix, whose name an error then gives."""
-    rows = weight.detach() if dim == -1 else weight.detach().mT
-    recipe = recipe.checked_for(rows, name)
+def quantize_weight(name: str, weight: Tensor, recipe: Recipe) -> QuantizedTensor:
+    """`quantize` for a model's (…, N, K) weight, whose name an error then gives."""
+    rows, recipe = weight.detach(), recipe.checked_for(weight, name)
     parts = allocate(rows, recipe) if rows.is_meta else checked_finite(name, rows, encode(rows, recipe))
-    return wrap(parts if dim == -1 else parts.transposed(), weight.dtype)
+    return wrap(parts, weight.dtype)
 
 
 def _recipe(x: Tensor, scheme: str, check: bool, store: torch.dtype | None = None, **options: Any) -> Recipe:

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,8 +16,9 @@ from ..quant.part_table import FACTORS, PARTS
 from ..quant.parts import Parts
 from ..quant.scales import as_stored
 from ..quant.scheme import Scheme
-from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
+from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass, written_by
 from ..version import __version__
+from .aliases import UNPACKED, Family, ViewFacts, dense_view, is_stale, settle, stale_among
 
 FORMAT_VERSION = 2  # of the pickled state. It adds `float8` to version 1, which serves where that is empty
 
@@ -39,19 +40,12 @@ def handles(table: dict[Any, Callable[..., Any]], *functions: Any) -> Callable[[
     return register
 
 
-class ViewFacts(NamedTuple):
-    """What a write must know of a view."""
-
-    strides: tuple[int, ...]  # that it would have as a dense tensor
-    shared: frozenset[str]  # these two as in `Parts`
-    is_snapshot: bool
-
-
 class QuantizedTensor(Tensor):
     """A frozen tensor that stays packed. Make one with `quantize` or `from_parts`.
 
     Its attributes are `codes`, `scale`, `zero`, `global_scale`, `order`, `scheme` and `k_dim`. Products with it call
-    `torch.ops.layered.mm`. Other arithmetic gives a dense result from its values, and writing into it rounds again.
+    `torch.ops.layered.mm`. Other arithmetic gives a dense result from its values. It becomes dense itself, in place,
+    when it is asked to train or is given other values.
     """
 
     __module__ = "torch_layered_mm"  # pickles and exported programs store this path
@@ -123,12 +117,22 @@ class QuantizedTensor(Tensor):
         return torch.ops.aten.dequantize.self(self)  # one node to a tracer
 
     def _tensors(self) -> dict[str, Tensor]:
+        if is_stale(self):
+            raise InvalidInputError("a write through another view has made this QuantizedTensor dense; use that view")
         return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
+
+    def _facts(self) -> ViewFacts:
+        """What its views inherit."""
+        if self._view is None:
+            self._view = ViewFacts(Family(parts_of(self), self.dtype, self.is_inference()), self.stride())
+        return self._view._replace(parameter=self) if "_is_param" in vars(self) else self._view
 
     def _unwrap_into(self, tensors: list[Any], places: Places, k_dim: int) -> str | None:
         """Puts its parts among an operator's tensors, and gives its scheme. None if it needs more than that."""
         parts, alpha, rank = places
         if self.k_dim != k_dim or self.order is not None or (rank and self.codes.dim() != rank):
+            return None
+        if self._view is not None and self._view.family.dense is not None:
             return None
         tensors[parts[0][1]] = None
         for name, position in parts:
@@ -185,25 +189,38 @@ class QuantizedTensor(Tensor):
         vars(self).update(_ABSENT, **state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
-        state = copy.deepcopy(vars(self), memo)
-        result = wrap(parts_of(self), self.dtype).requires_grad_(self.requires_grad)
+        if is_stale(self):
+            settle([self])
+            return copy.deepcopy(self, memo)
+        state = copy.deepcopy({name: value for name, value in vars(self).items() if name != "_view"}, memo)
+        result = wrap(parts_of(self), self.dtype)
         vars(result).update(state)
         memo[id(self)] = result
         return result  # type: ignore[return-value]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, is_eager = kwargs or {}, not torch.compiler.is_compiling()
+        if is_eager and UNPACKED and any(True for _ in stale_among((args, [*kwargs.values()]))):
+            settle((args, [*kwargs.values()]))
+            return function(*args, **kwargs)
         if function in FUNCTIONS:
             if is_tracing() and torch.is_grad_enabled():
                 _refuse_trainable_parts([*args, *kwargs.values()])
-            return FUNCTIONS[function](*args, **kwargs)
-        with DisableTorchFunctionSubclass():
-            return function(*args, **kwargs)
+            result = FUNCTIONS[function](*args, **kwargs)
+        else:
+            with DisableTorchFunctionSubclass():
+                result = function(*args, **kwargs)
+        if is_eager and UNPACKED:
+            settle((args, [*kwargs.values()]))
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if UNPACKED and any(True for _ in stale_among((args, [*kwargs.values()]))):  # as inside a DTensor
+            result = operator(*map(dense_view, args), **{name: dense_view(x) for name, x in kwargs.items()})
+            return next((x for x in written_by(operator, args, kwargs) if isinstance(result, Tensor)), result)
         if operator in OPERATORS:
             return OPERATORS[operator](*args, **kwargs)
         result = operator.decompose(*args, **kwargs)  # composite operators arrive whole under inference_mode

@@ -21,7 +21,9 @@ Unsorted = list[tuple[int, Tensor]]  # the dimensions of a result that come out 
 def unwrap(call: Call) -> tuple[Call, Unsorted]:
     for name, tensor in call.given().items():
         if isinstance(tensor, QuantizedTensor) and name not in SIDES:
-            raise refusal(f"only lhs and rhs may be quantized, and {name} is")
+            if name not in TERMS:
+                raise refusal(f"{name} can't be quantized")
+            call = call.with_arguments(**{name: tensor.dequantize()})
     sides = [side for side in SIDES if isinstance(call.tensor(side), QuantizedTensor)]
     if sides and call.epilogue.out_dtype is None and not _has_dense_floats(call.operand(OTHER[sides[0]])):
         call = call.with_arguments(out_dtype=out_dtype_of(call.tensor(sides[0])))

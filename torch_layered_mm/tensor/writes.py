@@ -1,26 +1,20 @@
-"""Writing into a `QuantizedTensor`: a write changes the values that it would in a dense tensor, or is refused."""
+"""Writing into a `QuantizedTensor`. It changes the values that it would in a dense tensor, and never rounds them."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private
-from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS
 from ..quant.part_table import PARTS
 from ..quant.parts import Parts, refusal, same_values, shares_memory
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing
-from .arithmetic import rounded_like
-from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, ViewFacts, handles, parts_of
+from .aliases import ViewFacts, become, dense_view, settle, warn_of_growth
+from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of
 
 aten = torch.ops.aten
-
-# For each living view whose parts had to be copied, the storage of the codes that it was made from.
-_snapshot_bases = WeakIdKeyDictionary()
 
 
 def note_views(
@@ -33,11 +27,10 @@ def note_views(
         for view in views:
             vars(view).update(parts_of(view).map(torch.clone).tensors)
         return
+    family, _, offset, _, parameter = base._facts()
     for view, parts, twin in zip(views, pieces, [dense] if isinstance(dense, Tensor) else dense, strict=True):
-        view._view = ViewFacts(twin.stride(), parts.shared, parts.is_snapshot)
-        if parts.is_snapshot and not shares_memory(view.codes, base.codes):
-            inherited = _snapshot_bases.get(base.codes.untyped_storage())
-            _snapshot_bases[view.codes.untyped_storage()] = inherited or weakref.ref(base.codes.untyped_storage())
+        view._view = ViewFacts(family, twin.stride(), offset + int(twin.storage_offset()), parts.shared, parameter)
+        family.has_snapshot |= parts.is_snapshot
 
 
 def _dense_twin(x: QuantizedTensor) -> Tensor:
@@ -51,41 +44,53 @@ def _contiguous(x: QuantizedTensor, memory_format: torch.memory_format = torch.c
         return x if is_tracing() or x._view is None or _dense_twin(x).is_contiguous() else x.clone()
 
 
+def write(target: QuantizedTensor, values: Tensor) -> None:
+    """Below autograd. The values that it holds already change nothing, and any others make its family dense."""
+    if is_tracing():
+        raise refusal("a compiled graph can't make it dense, which this write would")
+    family = target._facts().family
+    if family.dense is None:
+        if target.is_meta or torch.equal(values, parts_of(target).dense(target.dtype)):
+            return
+        _dense_twin(target).copy_(values.to("meta"))  # refuses an expanded target, before anything changes
+        family.unpack()
+    with torch.inference_mode(family.is_inference), torch.no_grad():
+        dense_view(target).copy_(values)
+
+
 @handles(OPERATORS, aten.copy_.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if isinstance(target, QuantizedTensor) and isinstance(source, QuantizedTensor):
+        if copy_parts(target, source, non_blocking):
+            return target
+    values = source.dequantize() if isinstance(source, QuantizedTensor) else source
     if not isinstance(target, QuantizedTensor):
-        return target.copy_(source.dequantize(), non_blocking)
-    if not isinstance(source, QuantizedTensor):
-        source = rounded_like(target, source.to(target.dtype).expand(target.shape))
-    pairs = [(getattr(target, name), getattr(source, name)) for name in PARTS]
-    same_scheme = (target._along_free, target.k_dim) == (source._along_free, source.k_dim)  # presets are spelled out
-    if not same_scheme or not all(_holds(into, part) for into, part in pairs):
-        raise InvalidInputError(f"copy_: the source is {_layout(source)}; expected {_layout(target)}, as the target")
-    changes = [(into, part) for name, (into, part) in zip(PARTS, pairs, strict=True) if _changes(target, name, part)]
-    # Every source is read before any target is written, in case they overlap.
-    for into, part in [(into, part.clone() if shares_memory(into, part) else part) for into, part in changes]:
-        into.copy_(part, non_blocking)
-        torch.autograd.graph.increment_version(into)  # below autograd, nothing else does
+        return target.copy_(values, non_blocking)
+    write(target, values.to(target.device, target.dtype).expand(target.shape))
     return target
 
 
-def _changes(target: QuantizedTensor, name: str, source: Tensor | None) -> bool:
-    """Whether a part has to be written. It is refused if that would change other values, or miss some."""
-    into, view = getattr(target, name), target._view
-    if into is None or is_tracing():
-        return into is not None
-    repeats = any(size > 1 and stride == 0 for size, stride in zip(into.shape, into.stride(), strict=True))
-    if view is not None and view.is_snapshot:
-        reason = "the target is a reshaped copy of its base's parts"
-    elif any(base() is into.untyped_storage() for base in _snapshot_bases.values()):
-        reason = "a reshaped view holds a copy of the target's parts, and would go stale"
-    elif repeats or (view is not None and name in view.shared):
-        reason = f"the source has another {name}, and the target shares its {name} with other values"
-    else:
-        return True
-    if source is not None and same_values(into, source.to(into.device)):
+def copy_parts(target: QuantizedTensor, source: QuantizedTensor, non_blocking: bool = False) -> bool:
+    """False, with nothing written, if the parts differ in kind, or the write would reach other values or miss some."""
+    pairs = {name: (getattr(target, name), getattr(source, name)) for name in PARTS}
+    same_scheme = (target._along_free, target.k_dim) == (source._along_free, source.k_dim)  # presets are spelled out
+    if not same_scheme or not all(_holds(into, part) for into, part in pairs.values()):
         return False
-    raise refusal(f"copy_: {reason}")
+    changes, view = [], None if is_tracing() else target._view
+    for name, (into, part) in pairs.items():
+        if into is None:
+            continue
+        repeats = not is_tracing() and any(
+            n > 1 and not step for n, step in zip(into.shape, into.stride(), strict=True)
+        )
+        if not repeats and not (view and (view.family.has_snapshot or name in view.shared)):
+            changes.append((into, part.clone() if shares_memory(into, part) else part))  # in case they overlap
+        elif not same_values(into, part.to(into.device)):
+            return False
+    for into, part in changes:
+        into.copy_(part, non_blocking)
+        torch.autograd.graph.increment_version(into)  # below autograd, nothing else does
+    return True
 
 
 def _holds(target: Tensor | None, source: Tensor | None) -> bool:
@@ -95,21 +100,47 @@ def _holds(target: Tensor | None, source: Tensor | None) -> bool:
     return target.shape == source.shape and (target.dtype == source.dtype or widens)
 
 
-def _layout(x: QuantizedTensor) -> str:
-    parts = ", ".join(f"{name} {part.dtype} {tuple(part.shape)}" for name, part in parts_of(x).tensors.items())
-    return f"{x.scheme} along dim {x.k_dim} with {parts}"
-
-
 @handles(FUNCTIONS, Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(target: Tensor, source: Tensor) -> None:
     """PyTorch would replace the wrapper's shape and dtype, and keep the old parts."""
     if not isinstance(target, QuantizedTensor):
         raise refusal("`.data =` can't turn a dense tensor into a quantized one")
-    if not isinstance(source, QuantizedTensor):
-        source = rounded_like(target, source)
     with DisableTorchFunctionSubclass():
-        target.data = source
-    vars(target).update({name: getattr(source, name) for name in (*PARTS, "k_dim", "_along_k", "_along_free", "_view")})
+        if isinstance(source, QuantizedTensor):
+            target.data = source
+            vars(target).update({name: getattr(source, name) for name in (*PARTS, "k_dim", "_along_k", "_along_free")})
+            target._view = source._facts()._replace(parameter=None)
+        elif source.dtype not in FLOATS or is_tracing():
+            raise refusal(f"`.data =` can't give it {source.dtype}, nor make it dense in a compiled graph")
+        elif not _has_values(target, source):
+            warn_of_growth(parts_of(target), source.dtype)
+            become(target, source)
+
+
+def _has_values(x: QuantizedTensor, values: Tensor) -> bool:
+    is_alike = (x.shape, x.dtype, x.device) == (values.shape, values.dtype, values.device)
+    return is_alike and (x.is_meta or torch.equal(parts_of(x).dense(x.dtype), values))
+
+
+def _register_training(function: Any) -> None:
+    @handles(FUNCTIONS, function)
+    def set_requires_grad(x: QuantizedTensor, requires_grad: bool = True) -> Any:
+        """Codes have no gradient, so a packed tensor is always frozen."""
+        with DisableTorchFunctionSubclass():
+            if is_tracing():
+                return function(x, requires_grad)
+            if torch_private.is_being_installed():
+                x._view, requires_grad = x._view and x._view._replace(parameter=None), False
+            elif requires_grad and isinstance(x, torch.nn.Parameter):
+                x._facts().family.unpack()
+                settle([x])
+            elif requires_grad:
+                become(x, parts_of(x).dense(x.dtype).detach())
+            return function(x, requires_grad)
+
+
+_register_training(Tensor.requires_grad_)
+_register_training(Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
 def _can_take_data(target: Tensor, source: Tensor) -> bool:

@@ -16,4 +16,7 @@ def read_method(settings: Settings) -> Method:
     name = settings.choice("quant_method", *PRODUCERS, default=next(unnamed, REQUIRED))
     ignored = settings.names("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
     format = PRODUCERS[name].from_config(settings)
-    return Method((lambda *names, kind="": format) if isinstance(format, LayerFormat) else format, set(ignored))
+    format_of = (lambda *names, kind="": format) if isinstance(format, LayerFormat) else format
+    return Method(
+        format_of, set(ignored), scheme if isinstance(scheme := settings.values.get("kv_cache_scheme"), dict) else None
+    )

@@ -1,6 +1,7 @@
 """This package's own safetensors format: plain tensors, and a table of the layers in each file's metadata."""
 
 import json
+import uuid
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ...errors import InvalidInputError
 from ...quant.part_table import PARTS
+from ...tensor.stored import SCHEME, SUFFIXES, as_tensors
 from ...tensor.subclass import QuantizedTensor, parts_of
 from ..conversions import build
 from ..files import Files
@@ -16,12 +18,10 @@ from ..settings import Settings
 
 METHOD = "layered_mm"
 FORMAT_VERSION = 1  # of the config
-TABLE_VERSIONS = (1, 2)  # 2 adds `weights` and `experts`, and 1 serves where those are empty
+TABLE_VERSIONS = (1, 2, 3)  # 2 adds `weights` and `experts`; 3 adds `save`, `calibration` and each weight's scheme
 # transformers lists a tensor that it doesn't expect, which is how a reader without this package learns of it.
 NOTICE = "this checkpoint is quantized: `import torch_layered_mm` before loading it"
 PRODUCER = None  # the table says how it is quantized, and not the config
-
-_SUFFIXES = {part: f"weight_{part}" for part in PARTS} | {"codes": "weight"}
 
 
 class Table(NamedTuple):
@@ -30,33 +30,31 @@ class Table(NamedTuple):
     fused: list[str]
     weights: dict[str, dict[str, Any]]  # the entry of each other quantized tensor, by its own name
     experts: dict[str, dict[str, Any]]  # the options of each module of experts that has any
+    calibration: dict[str, dict[str, Any]]  # what each module carries of that, as `calibration.py` writes it
 
 
 def write(weight: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A weight's tensors by their suffixes, and its entry in the table."""
-    parts = parts_of(weight).tensors
-    tensors = {_SUFFIXES[name]: part.detach() for name, part in parts.items()}
-    # With a leading 1 the codes fit no dense layer, so a reader that doesn't know the format fails at once.
-    tensors["weight"] = tensors["weight"][None]
-    return tensors, {"scheme": str(weight.scheme), "dim": weight.k_dim, "parts": list(parts)}
+    entry = {"scheme": str(weight.scheme), "dim": weight.k_dim, "parts": list(parts_of(weight).tensors)}
+    return as_tensors(weight), entry
 
 
-def write_table(
-    layers: dict[str, Any], fused: list[str], weights: dict[str, Any], experts: dict[str, Any]
-) -> dict[str, str]:
-    added = {"format_version": 2, "weights": weights, "experts": experts} if weights or experts else {}
-    return {METHOD: json.dumps({"format_version": 1, "layers": layers, "fused": fused} | added)}
+def write_table(**sections: Any) -> dict[str, str]:
+    """`save` tells the shards of one save from another's."""
+    return {METHOD: json.dumps({"format_version": TABLE_VERSIONS[-1], "save": uuid.uuid4().hex, **sections})}
 
 
 def read_table(files: Files) -> Table:
     where = f"{files.where()}: metadata {METHOD}"
+    if len({metadata.get(METHOD) for metadata in files.metadata_by_file.values()}) > 1:
+        raise InvalidInputError(f"{files.where()} holds shards of different saves; expected those of one")
     try:
         # A dense model that shares its config object with a quantized one is saved without a table.
         table = Settings(json.loads(files.metadata.get(METHOD, '{"format_version": 1}')), where)
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{where} can't be read ({error}); expected a JSON object") from None
     table.choice("format_version", *TABLE_VERSIONS)
-    layers, weights, experts = (table.child(key, {}) for key in ("layers", "weights", "experts"))
+    layers, weights, *rest = (table.child(key, {}) for key in ("layers", "weights", "experts", "calibration"))
 
     def format_of(*names: str, kind: str = "") -> LayerFormat:
         layer = (weights if names[0] in weights.values else layers).child(names[0])
@@ -64,15 +62,15 @@ def read_table(files: Files) -> Table:
         parts = layer.get("parts", _is_part_list, f"a list of {', '.join(PARTS)}")
 
         def convert(*tensors: Tensor, dtype: torch.dtype) -> QuantizedTensor:
-            named: dict[str, Any] = dict(zip(parts, tensors, strict=True))
+            named: dict[str, Any] = dict(zip(parts, tensors[:-1], strict=True))
             return build(scheme, dtype, dim, **named | {"codes": named["codes"].squeeze(0)})
 
-        return LayerFormat(convert, tuple(_SUFFIXES[part] for part in parts))
+        return LayerFormat(convert, tuple(SUFFIXES[part] for part in parts), (SCHEME,))
 
     def entries(group: Settings) -> dict[str, dict[str, Any]]:
         return {name: group.child(name).values for name in group.values}
 
-    return Table(Method(format_of), entries(layers), table.names("fused"), entries(weights), entries(experts))
+    return Table(Method(format_of), entries(layers), table.names("fused"), entries(weights), *map(entries, rest))
 
 
 def _is_part_list(parts: Any) -> bool:

@@ -12,6 +12,7 @@ from ...checkpoints.layers import QuantizedLayers
 from ...checkpoints.settings import Settings
 from ...errors import InvalidInputError
 from ...nn import experts
+from ...nn.calibration import from_json, with_calibration
 from ...nn.linear import OPTIONS, checked_options, convert_to_linear, is_linear
 from ...nn.swiglu import fused_mlp, is_swiglu
 from .reading import Names, Reading, StoredWeight, dense_part, is_in_a_head, no_layer
@@ -68,6 +69,15 @@ def _changes(table: layered_mm.Table, names: Names, where: str) -> list[tuple[st
     for stored, entry in table.experts.items():
         if name := find(stored, experts.stacks_of, "module of experts"):
             changes.append((name, functools.partial(_with_options, entry, experts.OPTIONS)))
+    for stored, entry in table.calibration.items():
+        try:
+            attributes = from_json(entry)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InvalidInputError(
+                f"{where}: the calibration of {stored or 'the model'} is damaged: {error}"
+            ) from None
+        if (name := stored and names.module(stored)) is not None:
+            changes.append((name, functools.partial(with_calibration, attributes)))
     return changes
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...checkpoints.layers import QuantizedLayers
 from ...errors import InvalidInputError
+from ...nn.calibration import with_calibration
 from ...nn.experts import named_stacks
 from ...nn.weights import is_transposed
 from ..experts import joined
@@ -42,7 +43,25 @@ def read(layers: QuantizedLayers, model: Any) -> Reading:
             reading.weights.append(
                 StoredWeight([own], weight, layers.nbytes(layer), f"{layers.where(layer)}: its weight")
             )
+    reading.changes += _calibration(layers, names, {x: key for key, pieces in stacks.items() for x in pieces})
     return reading
+
+
+def _calibration(layers: QuantizedLayers, names: Names, stacks: dict[str, str]) -> list[tuple[str, Any]]:
+    """An expert's tensors go to the module of experts, with its number and its layer's name in their suffixes."""
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    for layer in layers.tensors:
+        if module := stacks[layer].rpartition(".")[0] if layer in stacks else names.stored_module(layer):
+            tensors, config = layers.calibration(layer, [layer, names.renamed_layer(layer), module])
+            prefix = ".".join([*layer.split(".")[-2:], ""]) if layer in stacks else ""
+            for suffix, tensor in tensors.items():
+                found[module].setdefault("calibration", {})[prefix + suffix] = tensor
+            found[module] |= {"calibration_config": config} if config else {}
+    for name, (stored, suffix) in layers.cache_calibration().items():
+        if module := names.stored_module(stored):
+            found[module].setdefault("calibration", {})[suffix] = layers.files.read(name)
+    found[""] |= {"kv_cache_scheme": layers.method.kv_cache_scheme} if layers.method.kv_cache_scheme else {}
+    return [(name, functools.partial(with_calibration, attributes)) for name, attributes in found.items()]
 
 
 def _stacks(layers: QuantizedLayers, names: Names) -> dict[str, list[str]]:

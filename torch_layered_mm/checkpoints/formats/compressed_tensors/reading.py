@@ -64,6 +64,7 @@ def _from_config(settings: Settings) -> FormatOf:
         owner = group if group.values.get("format") else settings
         if group.values.get("weights") is not None and owner.values.get("format") != "dense":
             format = _group_format(owner, group.child("weights"))
+            format = format._replace(activations=group.child("input_activations", {}).values or None)
             targets += [(target, format) for target in group.names("targets")]
     # As in compressed-tensors, an exact name beats a pattern, and a pattern beats a class.
     exact = dict(targets)
