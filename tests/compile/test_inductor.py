@@ -12,7 +12,7 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 from tests.op.cases import MM, assert_near, make, reference
 from torch_layered_mm.compile import LayeredPass, inductor
 from torch_layered_mm.op import cache_key
-from torch_layered_mm.op.gradients import derivatives
+from torch_layered_mm.op.gradients.autograd import LayeredMm
 
 HOOK = "post_grad_custom_pre_pass"
 CALL = "torch.ops.layered.mm.default("
@@ -98,7 +98,7 @@ def test_another_release_gets_its_own_backward(monkeypatch):
 
     weight = torch.ones(4, 4)
     assert gradient() == 4
-    monkeypatch.setattr(derivatives, "gradients", lambda call, out, grad, *rest: {"lhs": MM(MM(grad, grad), grad)})
+    monkeypatch.setattr(LayeredMm, "gradients", lambda call, out, grad, *rest: {"lhs": MM(MM(grad, grad), grad)})
     assert gradient() == 4  # the cache does answer, so only its key can bring the change
     monkeypatch.setattr(cache_key, "fingerprint", lambda: "another release")
     assert gradient() == 16

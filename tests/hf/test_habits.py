@@ -5,7 +5,6 @@ import warnings
 
 import accelerate
 import pytest
-import safetensors.torch
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -49,11 +48,11 @@ def test_a_new_head_trains_and_its_adapter_saves(tmp_path):
     assert_close(logits(reloaded), logits(model.eval()))
 
 
-def test_asking_a_packed_weight_to_train_warns():
-    with pytest.warns(UserWarning, match="modules_to_not_convert"):
+def test_only_asking_a_packed_weight_to_train_makes_it_dense():
+    with pytest.warns(UserWarning, match="has become dense"):
         with_lora(twins()[0], modules_to_save=["lm_head"])
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "a quantized weight")
+        warnings.filterwarnings("error", "a weight in")
         copy.deepcopy(with_lora(twins()[0])).half()
 
 
@@ -66,21 +65,15 @@ def test_adapters_stay_dense():
     assert all(model.get_parameter(name).grad.any() for name in trained)
 
 
-@pytest.mark.filterwarnings("ignore:writing into a QuantizedTensor")
+@pytest.mark.filterwarnings("ignore:a weight in .* has become dense")
 @pytest.mark.parametrize("safe_merge", [False, True])
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"init_lora_weights": "pissa"}], ids=str)
 def test_dora_pissa_and_merging(options, safe_merge):
     model, dense = (with_lora(each, **options) for each in twins())
-    assert_close(logits(model), want := logits(dense), 0.04 if "init_lora_weights" in options else 1e-4)
+    assert_close(logits(model), want := logits(dense), 1e-4)
     model(TOKENS, labels=TOKENS).loss.backward()
     merged = model.merge_and_unload(safe_merge=safe_merge)
-    assert isinstance(merged.model.layers[0].mlp.up_proj.weight, lmm.QuantizedTensor)
-    assert_close(logits(merged), want, 0.08)
-
-
-def test_merging_after_dequantizing_rounds_nothing():
-    model, dense = map(with_lora, twins("int4-g16"))
-    assert_close(logits(lmm.dequantize_model(model).merge_and_unload()), logits(dense), 1e-4)
+    assert_close(logits(merged), want, 1e-4)
 
 
 def test_lora_on_a_fused_mlp():
@@ -90,13 +83,13 @@ def test_lora_on_a_fused_mlp():
     with model.disable_adapter():
         assert_close(logits(model), before)
     want = logits(model)
-    with pytest.warns(UserWarning, match="rounds it to int8-g16 again"):
+    with pytest.warns(UserWarning, match="int8-g16 has become dense"):
         merged = model.merge_and_unload()
     assert merged.model.layers[0].mlp.swiglu_proj.activation == "swiglu" and (want - before).abs().max() > 1
-    assert_close(logits(merged), want, 0.08)
+    assert_close(logits(merged), want, 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:writing into a QuantizedTensor")
+@pytest.mark.filterwarnings("ignore:a weight in .* has become dense")
 @pytest.mark.parametrize("overrides", [{}, {"*embed_tokens": "int8-g16"}])
 @pytest.mark.parametrize("tied", [False, True])
 def test_resizing_the_vocabulary(tied, overrides):
@@ -106,7 +99,7 @@ def test_resizing_the_vocabulary(tied, overrides):
     want = logits(model)
     model.resize_token_embeddings(19)
     assert logits(model).shape[-1] == 19
-    assert_close(logits(model)[..., :16], want, 0.03)
+    assert_close(logits(model)[..., :16], want, 1e-4)
 
 
 def test_rwkv_rescales_its_weights_exactly():
@@ -166,7 +159,7 @@ def test_modules_to_not_convert(tmp_path):
     assert len(packed) == 6 and packed == list(
         lmm.quantize_model(llama(), "int4-g16", modules_to_not_convert=names).layers
     )
-    with pytest.warns(UserWarning, match="has no head"):
+    with pytest.raises(lmm.InvalidInputError, match="has no head"):
         lmm.quantize_model(llama(), "int4-g16", modules_to_not_convert=["head"])
     with pytest.raises(lmm.InvalidInputError, match="expected a list"):
         LayeredConfig("int4-g16", modules_to_not_convert="lm_head")
@@ -180,7 +173,7 @@ def test_the_footprint_and_half_after_a_reload(tmp_path):
     assert_close(logits(reloaded.half()), logits(model), 0.02)
 
 
-def test_a_diffusers_model_is_saved_in_the_way_that_the_error_names(tmp_path):
+def test_a_diffusers_model_stays_packed_through_save_file(tmp_path):
     diffusers = pytest.importorskip("diffusers")
 
     def build():
@@ -195,9 +188,6 @@ def test_a_diffusers_model_is_saved_in_the_way_that_the_error_names(tmp_path):
 
     model, inputs = build(), (torch.randn(1, 4, 4, 4), torch.tensor([1]), torch.tensor([2]))
     lmm.quantize_model(model, "nvfp4")
-    for save in (model.save_pretrained, lambda folder: safetensors.torch.save_file(model.state_dict(), folder / "x")):
-        with pytest.raises(lmm.InvalidInputError, match=r"checkpoints\.save_file"):
-            save(tmp_path)
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     (other := build()).load_state_dict(load_file(tmp_path / "model.safetensors"), assign=True)
     assert isinstance(other.proj_out_1.weight, lmm.QuantizedTensor)

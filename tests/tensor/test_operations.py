@@ -79,12 +79,13 @@ def test_a_slice_is_a_view():
 @pytest.mark.parametrize(
     ("scheme", "index"), [("nvfp4", slice(8)), ("e4m3-tensor", slice(8)), ("int8-channel", (..., slice(32)))]
 )
-def test_a_write_may_not_change_a_part_that_the_rest_shares(scheme, index):
+@pytest.mark.filterwarnings("ignore:a weight in .* has become dense")
+def test_a_write_leaves_the_values_that_share_a_part_with_it(scheme, index):
     q, other = (lmm.quantize(torch.randn(16, 64), scheme) for _ in range(2))
-    before = values_of(q)
-    with pytest.raises(lmm.InvalidInputError, match=r"shares its (global_)?scale"):
-        q[index] = other[index]
-    assert torch.equal(values_of(q), before)
+    want = values_of(q)
+    want[index] = values_of(other)[index]
+    q[index] = other[index]
+    assert_close(q, want, 1e-7)
 
 
 def test_halves_that_share_a_scale_can_trade_places():
@@ -146,12 +147,10 @@ def test_what_would_cut_groups_or_expose_memory_is_refused(operation):
 @pytest.mark.parametrize(
     ("scheme", "options"), [("int4-g32", {}), ("nf4-g16", {}), ("int4-g16", {"scale_dtype": torch.float64})]
 )
-def test_a_refused_copy_changes_nothing(scheme, options):
-    q = lmm.quantize(torch.randn(8, 32), "int4-g16")
-    before = values_of(q)
-    with pytest.raises(lmm.InvalidInputError, match="expected int4-g16"):
-        q.copy_(lmm.quantize(torch.randn(8, 32), scheme, **options))
-    assert torch.equal(values_of(q), before)
+def test_a_copy_from_another_layout_gives_its_values(scheme, options):
+    q, source = lmm.quantize(torch.randn(8, 32), "int4-g16"), lmm.quantize(torch.randn(8, 32), scheme, **options)
+    with pytest.warns(UserWarning, match="has become dense"):
+        assert_close(q.copy_(source), values_of(source), 1e-7)
 
 
 def test_assigning_data_replaces_the_parts():

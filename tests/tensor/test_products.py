@@ -103,9 +103,7 @@ def test_unwrap_takes_meta_tensors():
     [
         (lambda w, x: x[:, :16] @ w.T, "same K"),
         (lambda w, x: torch.mm(x[None], w), "expected 2 and 2 dimensions"),
-        (lambda w, x: torch.matmul(x, w, out=x), "out is given"),
         (lambda w, x: MM(x, w, rhs_scheme="int4-g16"), "rhs_scheme is given, but rhs is a QuantizedTensor"),
-        (lambda w, x: MM(x, x, w), "bias is; call dequantize"),
         (lambda w, x: F.linear(x, w[None]), "weight has 3 dimensions"),
     ],
 )
@@ -113,6 +111,24 @@ def test_unwrap_takes_meta_tensors():
 def test_bad_products(product, message, kind):
     with pytest.raises(lmm.InvalidInputError, match=message):
         product(make(kind), torch.randn(32, 32))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda w, x: torch.matmul(x, w, out=x.new_empty(0)),
+        lambda w, x: torch.mm(x[:4], w.T, out=x[8:12]).add(0).sum() + x,
+        lambda w, x: x.clone().addmm_(x, w, beta=0.5),
+        lambda w, x: torch.addmm(w, x, x, beta=2),
+        lambda w, x: torch.baddbmm(w[None], x[None], w[None]),
+        lambda w, x: MM(x, x, w),
+    ],
+)
+@pytest.mark.parametrize("kind", ["int4-g16", "order"])
+def test_out_and_packed_terms(product, kind):
+    w, x = make(kind), torch.randn(32, 32)
+    want = product(values_of(w), x.double())
+    assert_close(product(w, x), want)
 
 
 @pytest.mark.parametrize("kind", ["uint4-g16", "nvfp4", "order"])

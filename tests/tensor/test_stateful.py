@@ -12,6 +12,7 @@ import torch
 import torch_layered_mm as lmm
 from tests.quant.reference import values_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:a weight in .* has become dense")
 SCHEMES = ["uint4-g16", "int8-channel", "e4m3-tensor", "nvfp4", "mxfp4", "int2-b8x16-mn", "int4-b2x4x8", "nf4-b0x1x16"]
 
 
@@ -65,6 +66,8 @@ def draw_step(rng, x):
 def draw_source(rng, q):
     """Other values in the same layout, with some of the parts changed."""
     source = q.clone()
+    if not isinstance(source, lmm.QuantizedTensor):
+        return source.normal_()
     source.codes.copy_(torch.randint_like(source.codes, 0x70))
     for name in ("scale", "zero", "global_scale"):
         if (part := getattr(source, name)) is not None and rng.random() < 0.5:
@@ -84,12 +87,17 @@ def run_chain(seed):
             if rng.random() < 0.35:
                 history.append(f"write {place}")
                 source = draw_source(rng, q)
-                q.copy_(source)
+                try:
+                    q.copy_(source)
+                except RuntimeError:
+                    with pytest.raises(RuntimeError, match="more than one element"):
+                        twin.copy_(source + 0)
+                    continue
                 once = tuple(
                     slice(None) if stride or not size else slice(1)
                     for size, stride in zip(twin.shape, twin.stride(), strict=True)
                 )
-                twin[once] = values_of(source)[once]  # an expanded twin refuses any write
+                twin[once] = (source + 0)[once]  # an expanded twin refuses any write
                 writes += 1
             else:
                 name, step = draw_step(rng, q)
@@ -104,7 +112,7 @@ def run_chain(seed):
         except lmm.InvalidInputError:
             history[-1] += ", refused"
         for place, (q, twin) in enumerate(pairs):
-            assert q.shape == twin.shape and torch.allclose(q.dequantize(), twin, rtol=1e-12, atol=0), (place, history)
+            assert q.shape == twin.shape and torch.allclose(q + 0, twin, rtol=1e-12, atol=0), (place, history)
     return writes
 
 

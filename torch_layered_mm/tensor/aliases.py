@@ -5,6 +5,7 @@ references to the members would stop `Module.to` from swapping them. So a member
 brings along the parameter that it was made from.
 """
 
+import math
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -48,10 +49,11 @@ class ViewFacts(NamedTuple):
 
 def warn_of_growth(parts: Parts, dtype: torch.dtype) -> None:
     """The text is the same for a model's layers, so Python shows it once."""
-    bits = 8 * dtype.itemsize
+    stored = sum(part.numel() * part.itemsize for part in parts.tensors.values())
+    growth = math.prod(parts.shape) * dtype.itemsize / max(stored, 1)
     warnings.warn(
-        f"a weight in {parts.scheme} has become dense, at {bits} bits a value, since it is to train or to hold other "
-        "values. The others stay packed, and quantize_model packs it again",
+        f"a weight in {parts.scheme} has become dense, with about {growth:.0f} times its bytes, since it is to train "
+        "or to hold other values. The others stay packed, and quantize_model packs it again",
         stacklevel=1,
     )
 

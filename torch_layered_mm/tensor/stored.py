@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import InvalidInputError
 from ..quant.part_table import PARTS
+from ..quant.parts import same_values
 from .subclass import QuantizedTensor, parts_of
 
 SUFFIXES = {part: f"weight_{part}" for part in PARTS} | {"codes": "weight"}
@@ -33,14 +34,7 @@ def load_parts(weight: QuantizedTensor, state: dict[str, Any], prefix: str) -> N
     own = as_tensors(weight)
     given: Mapping[str, Tensor] = {x: state[prefix + x] for x in (SCHEME, *SUFFIXES.values()) if prefix + x in state}
     for suffix, part in given.items():
-        fits = (
-            suffix in own
-            and part.shape == own[suffix].shape
-            and part.is_floating_point() == own[suffix].is_floating_point()
-        )
-        if not fits or not torch.equal(
-            part, (own[suffix] if suffix == SCHEME else part.to(own[suffix].dtype)).to(part)
-        ):
+        if suffix not in own or not _fits(part, own[suffix], must_equal=suffix == SCHEME):
             raise InvalidInputError(
                 f"state_dict: {prefix}{suffix} doesn't fit a weight in {weight.scheme}; expected a checkpoint of a "
                 "model that was quantized as this one is. load_pretrained opens any"
@@ -50,3 +44,11 @@ def load_parts(weight: QuantizedTensor, state: dict[str, Any], prefix: str) -> N
         del state[prefix + suffix]
     if codes is not None:
         state[f"{prefix}weight"] = weight
+
+
+def _fits(part: Tensor, own: Tensor, must_equal: bool) -> bool:
+    if part.shape != own.shape or part.is_floating_point() != own.is_floating_point():
+        return False
+    if must_equal or part.dtype != own.dtype:
+        return same_values(part.cpu(), (own if must_equal else part.to(own.dtype)).cpu())
+    return True

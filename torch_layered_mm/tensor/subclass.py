@@ -203,7 +203,8 @@ class QuantizedTensor(Tensor):
         kwargs, is_eager = kwargs or {}, not torch.compiler.is_compiling()
         if is_eager and UNPACKED and any(True for _ in stale_among((args, [*kwargs.values()]))):
             settle((args, [*kwargs.values()]))
-            return function(*args, **kwargs)
+            is_dequantize = function is torch.ops.aten.dequantize.self  # which casts a plain tensor to float32
+            return args[0].clone() if is_dequantize else function(*args, **kwargs)
         if function in FUNCTIONS:
             if is_tracing() and torch.is_grad_enabled():
                 _refuse_trainable_parts([*args, *kwargs.values()])

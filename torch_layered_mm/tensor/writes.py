@@ -52,7 +52,8 @@ def write(target: QuantizedTensor, values: Tensor) -> None:
     if family.dense is None:
         if target.is_meta or torch.equal(values, parts_of(target).dense(target.dtype)):
             return
-        _dense_twin(target).copy_(values.to("meta"))  # refuses an expanded target, before anything changes
+        if _repeats(_dense_twin(target)):
+            raise refusal("more than one element of an expanded tensor would be written to one place")
         family.unpack()
     with torch.inference_mode(family.is_inference), torch.no_grad():
         dense_view(target).copy_(values)
@@ -80,9 +81,7 @@ def copy_parts(target: QuantizedTensor, source: QuantizedTensor, non_blocking: b
     for name, (into, part) in pairs.items():
         if into is None:
             continue
-        repeats = not is_tracing() and any(
-            n > 1 and not step for n, step in zip(into.shape, into.stride(), strict=True)
-        )
+        repeats = not is_tracing() and _repeats(into)
         if not repeats and not (view and (view.family.has_snapshot or name in view.shared)):
             changes.append((into, part.clone() if shares_memory(into, part) else part))  # in case they overlap
         elif not same_values(into, part.to(into.device)):
@@ -91,6 +90,10 @@ def copy_parts(target: QuantizedTensor, source: QuantizedTensor, non_blocking: b
         into.copy_(part, non_blocking)
         torch.autograd.graph.increment_version(into)  # below autograd, nothing else does
     return True
+
+
+def _repeats(x: Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
 def _holds(target: Tensor | None, source: Tensor | None) -> bool:
