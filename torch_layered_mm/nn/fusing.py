@@ -9,11 +9,12 @@ _Row = tuple[tuple[str, ...], tuple[str, ...]]
 
 # Any two of a row's shards are joined: some layers borrow their keys, and some have no values of their own.
 _USUAL: tuple[_Row, ...] = (
-    (_QKV, ("qkv_proj", "qkv")),
+    (_QKV, ("qkv_proj", "qkv", "kv_proj")),
     (("query", "key", "value"), ("qkv_proj",)),
     (("q", "k", "v"), ("qkv",)),
     (("wq", "wk", "wv"), ("qkv_proj", "merged_qkv")),
     (("query_net", "key_net", "value_net"), ("qkv_proj",)),
+    (("key_proj", "value_proj"), ("kv_proj",)),
     (("gate_proj", "up_proj"), ("gate_up_proj",)),
     (("w1", "w3"), ("gate_up_proj", "w13")),
     (("fc1", "fc3"), ("fc13",)),
@@ -27,11 +28,13 @@ _USUAL: tuple[_Row, ...] = (
     (("wq_du", "wk_dv", "wv_dv", "wr_du"), ("qkvr",)),
 )
 
-# Attentions that join more than the usual three. A row applies only where all of its shards are.
-_WIDER: tuple[_Row, ...] = (
-    ((*_QKV, "b_proj", "f_a_proj"), ("in_proj_qkvgfab", "in_proj_qkvbfg_a")),
-    ((*_QKV, "output_gate_proj"), ("qkv_gate_proj",)),
-)
+# Attentions that join more than the usual three, each by a layer that only that kind has.
+_WIDER: dict[str, _Row] = {
+    "f_a_proj": ((*_QKV, "b_proj", "f_a_proj"), ("in_proj_qkvgfab", "in_proj_qkvbfg_a", "qkv_proj")),
+    "f_proj": ((*_QKV, "b_proj"), ("qkvb_proj", "qkv_proj")),
+    "a_proj": ((*_QKV, "g_proj"), ("in_proj_qkvz", "qkv_proj")),
+    "output_gate_proj": ((*_QKV, "output_gate_proj"), ("qkv_gate_proj",)),
+}
 
 
 def fused_together(names: Iterable[str]) -> list[list[str]]:
@@ -47,7 +50,7 @@ def fused_layers(names: Iterable[str]) -> list[tuple[list[str], list[str]]]:
         children.setdefault(name.removesuffix(last), set()).add(last)
     groups = []
     for stem, free in children.items():
-        for shards, wholes in (*(row for row in _WIDER if free.issuperset(row[0])), *_USUAL):
+        for shards, wholes in (*(row for mark, row in _WIDER.items() if mark in free), *_USUAL):
             if len(found := [shard for shard in shards if shard in free]) > 1:
                 free.difference_update(found)
                 groups.append(([stem + shard for shard in found], [stem + whole for whole in wholes]))

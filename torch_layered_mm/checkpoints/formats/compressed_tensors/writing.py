@@ -13,9 +13,10 @@ from ....quant.parts import Parts
 from ....quant.scheme import Scheme
 
 Group = dict[str, Any]  # an entry of `config_groups`, but for its targets
+Inputs = dict[str, Any]  # a group's `input_activations`
 
 
-def write(parts: Parts, activation_scheme: str | None) -> tuple[dict[str, Tensor], Group]:
+def write(parts: Parts, inputs: Inputs | None) -> tuple[dict[str, Tensor], Group]:
     """The tensors of an (N, K) weight by their suffixes. They share its memory where the bits are the same."""
     scheme, (n, k) = parts.scheme, parts.shape
     if scheme.mn or parts.k_dim != -1 or parts.order is not None:
@@ -36,7 +37,7 @@ def write(parts: Parts, activation_scheme: str | None) -> tuple[dict[str, Tensor
     elif scheme.value == "e4m3" and (scale.dtype in FLOATS or kind[1:] == ((1, 32), torch.uint8)):
         format = "float-quantized" if scale.dtype in FLOATS else "mxfp8-quantized"
         tensors["weight"] = as_bytes(parts.codes).view(torch.float8_e4m3fn)
-    elif scheme.value == "int8" and activation_scheme and scale.dtype in FLOATS:
+    elif scheme.value == "int8" and inputs and not _needs_packing(weights, inputs) and scale.dtype in FLOATS:
         format, tensors["weight"] = "int-quantized", as_bytes(parts.codes).view(torch.int8)
     elif scheme.format.is_integer and len(scheme.format.planes) == 1 and scale.dtype in FLOATS:
         format, tensors = "pack-quantized", tensors | _packed_integers(parts, tensors["weight_scale"].shape)
@@ -46,7 +47,13 @@ def write(parts: Parts, activation_scheme: str | None) -> tuple[dict[str, Tensor
         )
     weights |= {"type": "int" if scheme.format.is_integer else "float", "dynamic": False}
     weights |= {} if scale.dtype in FLOATS else {"scale_dtype": str(kind[2])}
-    return tensors, {"format": format, "weights": weights, "input_activations": _activations(activation_scheme)}
+    return tensors, {"format": format, "weights": weights, "input_activations": inputs}
+
+
+def _needs_packing(weights: dict[str, Any], inputs: Inputs) -> bool:
+    """vLLM has int8 by int8 with groups on either side only as `pack-quantized`."""
+    is_dynamic_int = inputs.get("type", "int") == "int" and bool(inputs.get("dynamic"))
+    return is_dynamic_int and "group" in (weights["strategy"], inputs.get("strategy"))
 
 
 def _strategy(scheme: Scheme, n: int, k: int) -> dict[str, Any]:
@@ -86,8 +93,16 @@ def _words(data: Tensor) -> Tensor:
     return pack(F.pad(data, (0, -data.shape[1] % 4)), 8, store=torch.int32)
 
 
-def _activations(text: str | None) -> dict[str, Any] | None:
-    """They are quantized on every call, so the format's kinds with calibrated scales have no counterpart."""
+def calibrated_suffixes(inputs: Inputs) -> list[str]:
+    """The tensors that a layer with such activations must have."""
+    shared = ["input_global_scale"] if inputs.get("strategy") == "tensor_group" else []
+    if inputs.get("dynamic"):
+        return shared
+    return [*shared, "input_scale", *([] if inputs.get("symmetric", True) else ["input_zero_point"])]
+
+
+def input_activations(text: str | None) -> Inputs | None:
+    """Those of an `activation_scheme`, which quantizes on every call."""
     if text is None:
         return None
     scheme = Scheme.parse(text)
