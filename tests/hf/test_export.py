@@ -10,8 +10,11 @@ from torch import nn
 import torch_layered_mm as lmm
 from tests.checkpoints.helpers import gpt2, llama, logits
 from tests.hf import test_experts
+from tests.hf.engines import with_one_largest_value
 from tests.quant.reference import assert_close
 from torch_layered_mm.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:the export is valid")
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 
@@ -50,7 +53,7 @@ def test_a_dequantized_model_is_plain_again(make, way, tmp_path):
 )  # fmt: skip
 def test_an_export_keeps_its_codes_and_opens_in_compressed_tensors(scheme, tmp_path):
     model = llama(**SIZES).to(torch.bfloat16 if "fp" in scheme else torch.float32)  # it decodes those to bfloat16
-    lmm.quantize_model(model, scheme, modules_to_not_convert=["lm_head"])
+    lmm.quantize_model(with_one_largest_value(model), scheme, modules_to_not_convert=["lm_head"])
     lmm.export_pretrained(model, tmp_path)
     for (name, ours), theirs in zip(model.named_parameters(), lmm.load_pretrained(tmp_path).parameters(), strict=True):
         if "proj" in name:

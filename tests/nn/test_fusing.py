@@ -15,6 +15,12 @@ def test_shards_come_in_their_order(stem, shards):
     assert fused_together(iter([f"{stem}o_proj", *reversed(group), f"{stem}w2"])) == [group]
 
 
+def test_a_gate_is_joined_only_in_the_attention_that_does_so():
+    usual = ["q_proj", "k_proj", "v_proj"]
+    assert fused_together([*usual, "g_proj"]) == [usual]
+    assert fused_together([*usual, "g_proj", "a_proj", "b_proj"]) == [[*usual, "g_proj"]]
+
+
 def test_only_siblings_are_joined():
     assert fused_together(["a.gate_proj", "b.up_proj", "a.q_proj", "a.kv_a_proj_with_mqa", "lm_head"]) == []
     groups = [[f"mlp.{inner}{name}_proj" for name in ("gate", "up")] for inner in ("", "shared_expert.")]

@@ -37,7 +37,9 @@ def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     plain._weight_conversions = saving_rules(plain)
     contents = contents_of(plain)
     check_fused(contents)
-    config = quantization_config(contents, spellings(plain, contents))
+    # An engine wraps a model that doesn't generate, such as one for embeddings, in a module of its own.
+    root = None if model.can_generate() else f"{model.base_model_prefix}."
+    config = quantization_config(contents, spellings(plain, contents), root)
     if cache := getattr(model, "kv_cache_scheme", None):
         config["kv_cache_scheme"] = cache
     for message in lacks(contents):

@@ -15,8 +15,11 @@ _EXPERT_LAYERS = "gate_proj", "up_proj", "down_proj", "w1", "w3", "w2"
 _IN_TOWERS = {"out_proj": "proj", "qkv": "qkv_proj"}
 
 
-def quantization_config(contents: Contents, spellings: list[Spelling]) -> dict[str, Any]:
-    """One group targets every linear layer, since readers name a model's layers in their own ways."""
+def quantization_config(contents: Contents, spellings: list[Spelling], root: str | None) -> dict[str, Any]:
+    """One group targets every linear layer, since readers name a model's layers in their own ways.
+
+    `root` is given where engines put a prefix of their own in its place.
+    """
     groups: dict[str, list[str]] = {}
     for name, layer in contents.layers.items():
         if layer.group is not None:
@@ -25,7 +28,9 @@ def quantization_config(contents: Contents, spellings: list[Spelling]) -> dict[s
     first = max(groups, key=lambda group: (sum(map(bool, map(experts_of, groups[group]))), len(groups[group])))
     packed = {name for names in groups.values() for name in names}
     entries = [json.loads(first) | {"targets": ["Linear"]}]
-    entries += [json.loads(x) | {"targets": _named(names, spellings)} for x, names in groups.items() if x != first]
+    entries += [
+        json.loads(x) | {"targets": _named(names, spellings, root)} for x, names in groups.items() if x != first
+    ]
     dense = [name for name in spellings[0] if name not in packed]
     formats = {entry["format"] for entry in entries}
     if any(
@@ -37,11 +42,11 @@ def quantization_config(contents: Contents, spellings: list[Spelling]) -> dict[s
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": entry for index, entry in enumerate(entries)},
-        "ignore": _named(dense, spellings) + _dense_modules(dense, packed, spellings),
+        "ignore": _named(dense, spellings, root) + _dense_modules(dense, packed, spellings),
     }
 
 
-def _named(layers: list[str], spellings: list[Spelling]) -> list[str]:
+def _named(layers: list[str], spellings: list[Spelling], root: str | None) -> list[str]:
     """Every name of theirs, and of what the engines make of them, that no other layer has."""
     ours = set(layers)
     taken = {other for spelling in spellings for name, other in spelling.items() if name not in ours}
@@ -49,12 +54,18 @@ def _named(layers: list[str], spellings: list[Spelling]) -> list[str]:
     for spelling in spellings:
         spelt = [spelling[name] for name in layers]
         names += [name for name in (*spelt, *_in_engines(spelt)) if name not in taken]
+    if root is not None:
+        others = {*taken, *_in_engines(list(taken))}
+        ends = {name.removeprefix(parent) for name in others for parent in _parents(name)}
+        bare = [name.removeprefix(root) for name in names]
+        names += [rf"re:.*\.{re.escape(name)}$" for name in bare if "." in name and name not in ends]
     return list(dict.fromkeys(names))
 
 
 def _in_engines(names: list[str]) -> Iterator[str]:
     for _, wholes in fused_layers(name for name in names if not experts_of(name)):
         yield from wholes  # SGLang tries the class `Linear` before a fused layer's shards
+        yield from (name.replace(".self.", ".output.") for name in wholes)  # as vLLM names BERT's
     for experts in filter(None, dict.fromkeys(map(experts_of, names))):
         yield from (f"{experts}.0.{name}" for name in _EXPERT_LAYERS)
     for stem, _, last in (name.rpartition(".") for name in names):

@@ -1,4 +1,4 @@
-"""What vLLM 0.36 and SGLang 1.0 need of an export beyond its format, on NVIDIA's cards."""
+"""What vLLM 0.36 and SGLang 1.0 need of an export beyond its format, on NVIDIA's cards, and transformers 5.27."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -41,6 +41,14 @@ def lacks(contents: Contents) -> Iterator[str]:
         what = f"{'experts' if kind.experts else 'linear layers'} in {label}, such as {name}"
         if engines := [engine for engine in has if not has[engine]]:
             yield f"the export is valid, but {' and '.join(engines)} can't run {what}"
+    # It decodes all experts in one scheme, and without a global scale.
+    experts = {(x.format, x.bits, x.strategy, x.group_size, x.symmetric) for _, x in kinds if x.experts}
+    if len(experts) > 1 or any(format == "nvfp4" for format, *_ in experts):
+        what = "several schemes" if len(experts) > 1 else "nvfp4"
+        yield (
+            f"the export is valid, but transformers can't run experts in {what}, and may load wrong values without "
+            "an error; open it with vLLM, SGLang or load_pretrained"
+        )
 
 
 class _Kind(NamedTuple):

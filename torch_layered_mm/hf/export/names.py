@@ -9,22 +9,21 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from ...errors import InvalidInputError
-from ...nn.experts import named_stacks
 from .tensors import Contents
 
 Spelling = dict[str, str]  # from a layer's own name
 
 
 def saving_rules(model: Any) -> list[Any]:
-    """Those that `save_pretrained` is to undo."""
-    used = getattr(model, "_weight_conversions", None)
-    if used is not None and not named_stacks(model):
-        return list(used)
-    # Experts are written as the original checkpoints have them, wherever they were loaded from, so all else must be.
-    # Only loading tells whether those have a prefix.
-    prefixes = [rule.source_patterns for rule in used or ()]
-    rules = get_model_conversion_mapping(model, add_legacy=False)
-    return [rule for rule in rules if type(rule).__name__ != "PrefixChange" or rule.source_patterns in prefixes]
+    """Those that `save_pretrained` is to undo. Engines know the original layout, whatever this model came from."""
+    used = [rule.source_patterns for rule in getattr(model, "_weight_conversions", None) or ()]
+
+    def applies(rule: Any) -> bool:
+        # Only loading tells whether checkpoints have an optional prefix. Those of CLIP's and SigLIP's towers all do.
+        is_optional = type(rule).__name__ == "PrefixChange" and "vision_model" not in rule.source_patterns[0]
+        return not is_optional or rule.source_patterns in used
+
+    return list(filter(applies, get_model_conversion_mapping(model, add_legacy=False)))
 
 
 def spellings(model: Any, contents: Contents) -> list[Spelling]:

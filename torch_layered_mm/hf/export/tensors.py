@@ -20,6 +20,8 @@ from ...nn.names import mixture_of
 from ...quant.parts import Parts
 from ...tensor.subclass import QuantizedTensor, parts_of
 
+_AROUND_BLOCKS = re.compile(r"pooler|projector|connector|\bhead\b|(text|visual)_projection")
+
 
 @dataclass
 class Layer:
@@ -98,15 +100,19 @@ def _check_modules(modules: dict[str, nn.Module]) -> None:
 
 
 def _plain_layers(model: Any, modules: dict[str, nn.Module]) -> set[nn.Module]:
-    """Heads, poolers and routers. For many models the engines build them dense, whatever the config says."""
+    """Those that an engine builds dense for many models, whatever the config says."""
     models = [module for module in modules.values() if isinstance(module, PreTrainedModel)]
     plain = {head for inner in models if (head := inner.get_output_embeddings()) is not None}
     inside = {module for inner in models if inner.base_model is inner for module in inner.modules()}
     for name, module in modules.items():
         is_head = inside and module not in inside and not any(part.isdigit() for part in name.split("."))
         is_router = hasattr(modules.get(mixture_of(name)), "experts")  # type: ignore[arg-type]
-        if isinstance(module, nn.Linear) and (is_head or is_router or "pooler" in name.split(".")):
+        if isinstance(module, nn.Linear) and (is_head or is_router or _AROUND_BLOCKS.search(name)):
             plain.add(module)
+        elif type(module).__name__ == "SiglipMLP" and any(
+            size % 64 for size in module.get_parameter("fc1.weight").shape
+        ):
+            plain.update(module.children())  # vLLM's rule, which Gemma 3's tower falls under
     return plain
 
 
