@@ -75,6 +75,8 @@ def test_what_engines_build_dense_is_written_dense(auto, kind, layers, tmp_path)
 )
 @pytest.mark.parametrize(("scheme", "bits"), [(None, None), ("int8-g16", 8)])
 def test_routers_and_experts_under_the_names_of_each_engine(kind, block, down, scheme, bits, tmp_path):
+    if kind == "phimoe":
+        pytest.importorskip("transformers", "5.27", "older ones may not know its router's name in checkpoints")
     export = exported(model := build(kind), tmp_path, overrides={"*.1.mlp.experts.*": scheme})
     for index, want in enumerate((4, bits)):
         stem = f"model.layers.{index}.{block}"
@@ -150,6 +152,15 @@ def test_the_config_follows_renamed_tensors(kind, scheme, bits, tmp_path):
     mlp = stem.replace("self_attn", "mlp.fc1")
     assert export.built(mlp) == export.stored(mlp) == (None if kind == "gemma3" else 4)
     assert_reads_back(model, inputs, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gemma3", "siglip"])
+def test_the_names_do_not_depend_on_where_a_model_came_from(kind, tmp_path):
+    first = exported(model := architectures.build(kind)[0], tmp_path / "first")
+    model.save_pretrained(tmp_path / "own")
+    lmm.export_pretrained(lmm.load_pretrained(tmp_path / "own"), tmp_path / "second")
+    assert Export(tmp_path / "second").tensors.keys() == first.tensors.keys()
+    assert not [name for name in first.tensors if name.count("vision_model") > 1]
 
 
 def test_a_base_model_is_found_under_an_engines_prefix(tmp_path):
@@ -251,6 +262,15 @@ def test_calibrated_scales_are_carried(scheme, inputs, suffixes, format, tmp_pat
     assert all(torch.equal(export.tensors[name], x) for name, x in scales.items())
     assert export.config["kv_cache_scheme"] == STATIC
     assert [(x["format"], x["input_activations"]) for x in export.groups.values()] == [(format, STATIC | inputs)]
+
+
+def test_a_fused_mlp_gives_its_input_scale_to_gate_and_up(tmp_path):
+    lmm.quantize_model(model := build("llama"), "e4m3-channel")
+    assert lmm.fuse_swiglu(model)
+    both = model.get_submodule(f"{LAYER}.mlp.swiglu_proj")
+    both.calibration, both.calibration_config = {"input_scale": torch.tensor([0.5])}, STATIC
+    lmm.export_pretrained(model, tmp_path)
+    assert [Export(tmp_path).tensors[f"{LAYER}.mlp.{x}_proj.input_scale"] for x in ("gate", "up")] == [0.5, 0.5]
 
 
 def test_compressed_tensors_takes_calibrated_scales(tmp_path):

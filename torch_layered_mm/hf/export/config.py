@@ -33,9 +33,7 @@ def quantization_config(contents: Contents, spellings: list[Spelling], root: str
     ]
     dense = [name for name in spellings[0] if name not in packed]
     formats = {entry["format"] for entry in entries}
-    if any(
-        experts_of(name) and (x.group or {}).get("format") == "pack-quantized" for name, x in contents.layers.items()
-    ):
+    if any(x.experts and x.group and x.group["format"] == "pack-quantized" for x in contents.layers.values()):
         formats = {"pack-quantized"}  # SGLang asks the whole config for that of its experts; a group's own still holds
     return {
         "quant_method": "compressed-tensors",

@@ -6,15 +6,16 @@ from typing import NamedTuple
 from ...checkpoints.formats.compressed_tensors.writing import Group
 from ...errors import InvalidInputError
 from ...nn.fusing import fused_together
-from .tensors import Contents, experts_of
+from .tensors import Contents
 
 
 def check_fused(contents: Contents) -> None:
     """An engine has one scheme for a layer that it fuses and for a module of experts, and one global scale a layer."""
     layers, fused = contents.layers, fused_together(contents.layers)
-    experts: dict[str | None, list[str]] = {}
-    for name in filter(experts_of, layers):
-        experts.setdefault(experts_of(name), []).append(name)
+    experts: dict[str, list[str]] = {}
+    for name, layer in layers.items():
+        if layer.experts:
+            experts.setdefault(layer.experts, []).append(name)
     for first, *rest in (*fused, *experts.values()):
         if other := next((name for name in rest if layers[name].group != layers[first].group), None):
             raise InvalidInputError(
@@ -35,7 +36,7 @@ def lacks(contents: Contents) -> Iterator[str]:
     kinds: dict[tuple[str, _Kind], str] = {}
     for name, layer in contents.layers.items():
         if layer.group is not None:
-            kinds.setdefault((layer.label, _kind(layer.group, bool(experts_of(name)))), name)
+            kinds.setdefault((layer.label, _kind(layer.group, bool(layer.experts))), name)
     for (label, kind), name in kinds.items():
         has = {"vLLM": _vllm_has(kind), "SGLang": _sglang_has(kind)}
         what = f"{'experts' if kind.experts else 'linear layers'} in {label}, such as {name}"

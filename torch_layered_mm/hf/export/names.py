@@ -19,9 +19,10 @@ def saving_rules(model: Any) -> list[Any]:
     used = [rule.source_patterns for rule in getattr(model, "_weight_conversions", None) or ()]
 
     def applies(rule: Any) -> bool:
-        # Only loading tells whether checkpoints have an optional prefix. Those of CLIP's and SigLIP's towers all do.
-        is_optional = type(rule).__name__ == "PrefixChange" and "vision_model" not in rule.source_patterns[0]
-        return not is_optional or rule.source_patterns in used
+        # Only loading tells whether checkpoints have an optional prefix. A vision tower has one `vision_model`.
+        if type(rule).__name__ != "PrefixChange" or rule.source_patterns in used:
+            return True
+        return "vision_model" in rule.source_patterns[0] and rule.scope_prefix != "vision_model"
 
     return list(filter(applies, get_model_conversion_mapping(model, add_legacy=False)))
 

@@ -25,6 +25,7 @@ _AROUND_BLOCKS = re.compile(r"pooler|projector|connector|\bhead\b|(text|visual)_
 
 @dataclass
 class Layer:
+    experts: str | None  # the model's module of routed experts that it is in, which its name may not show
     group: Group | None = None  # None if it is dense
     label: str = "dense"  # its schemes, for messages
     suffixes: tuple[str, ...] = ("weight",)  # of its tensors
@@ -65,7 +66,7 @@ def contents_of(model: Any) -> Contents:
                 whole = [(key.removesuffix(".weight"), parts_of(tensor))]
                 for name, parts in _experts(rules, key, tensor) if key in stacks else whole:
                     own = key in stacks or id(tensor) in seen  # safetensors refuses tensors of one storage
-                    _add(contents, name, parts.map(Tensor.clone) if own else parts, holders[key])
+                    _add(contents, name, parts.map(Tensor.clone) if own else parts, holders[key], experts_of(key))
             except InvalidInputError as error:
                 raise InvalidInputError(f"{key} can't be written as compressed-tensors: {error}") from None
             seen.add(id(tensor))
@@ -75,7 +76,7 @@ def contents_of(model: Any) -> Contents:
         )
     for key in holders:
         if key in contents.tensors or key not in state:  # a parametrized weight has other keys
-            contents.layers.setdefault(key.removesuffix(".weight"), Layer())
+            contents.layers.setdefault(key.removesuffix(".weight"), Layer(experts_of(key)))
     contents.others = [
         key
         for key, x in model.named_parameters(remove_duplicate=False)
@@ -116,7 +117,7 @@ def _plain_layers(model: Any, modules: dict[str, nn.Module]) -> set[nn.Module]:
     return plain
 
 
-def _add(contents: Contents, name: str, parts: Parts, module: nn.Module) -> None:
+def _add(contents: Contents, name: str, parts: Parts, module: nn.Module, experts: str | None) -> None:
     scheme, calibrated = getattr(module, "activation_scheme", None), getattr(module, "calibration_config", None)
     label, scales = str(parts.scheme), {}
     if scheme is not None:
@@ -127,7 +128,7 @@ def _add(contents: Contents, name: str, parts: Parts, module: nn.Module) -> None
             raise InvalidInputError(f"its activations are calibrated, but it has no {missing[0]}; expected one")
     tensors, group = write(parts.map(Tensor.detach), inputs)
     contents.tensors |= {f"{name}.{suffix}": x for suffix, x in (tensors | scales).items()}
-    contents.layers[name] = Layer(group, label, (*tensors, *scales))
+    contents.layers[name] = Layer(experts, group, label, (*tensors, *scales))
 
 
 def _calibration(module: nn.Module, of_input: bool) -> dict[str, Tensor]:
