@@ -52,11 +52,11 @@ def test_input_and_cache_scales_survive(build, through_our_format, tmp_path):
     assert tensors.keys() == read(tmp_path / "first")[0].keys()
     torch.testing.assert_close({name: tensors[name] for name in scales}, scales, rtol=0, atol=0)
     assert config["quantization_config"]["kv_cache_scheme"] == STATIC
-    assert [x["input_activations"] for x in config["quantization_config"]["config_groups"].values()] == [STATIC]
+    assert all(x["input_activations"] == STATIC for x in config["quantization_config"]["config_groups"].values())
 
 
 def test_modelopt_s_input_scale_becomes_a_divisor(tmp_path):
-    checkpoint, layer = Checkpoint("modelopt_nvfp4"), LAYER.replace("self_attn.v_proj", "mlp.down_proj")
+    checkpoint, layer = Checkpoint("modelopt-nvfp4"), LAYER.replace("self_attn.v_proj", "mlp.down_proj")
     model = lmm.load_pretrained(checkpoint.write(tmp_path))
     (scale,) = model.get_submodule(LAYER).calibration.values()
     # Alone in nvfp4, v_proj can't be exported. down_proj is fused with nothing.

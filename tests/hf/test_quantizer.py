@@ -83,7 +83,7 @@ def test_a_newer_or_damaged_checkpoint_is_refused(place, tmp_path):
     config, path = (SAMPLES / "version1/config.json").read_text(), SAMPLES / "version1/model.safetensors"
     with safe_open(path, "pt") as file:
         table, tensors = file.metadata()["layered_mm"], load_file(path)
-    newer = ('"format_version": 1', '"format_version": 3')
+    newer = ('"format_version": 1', '"format_version": 4')
     (tmp_path / "config.json").write_text(config.replace(*newer) if place == "config" else config)
     if place == "tensor":
         del tensors["model.layers.0.self_attn.q_proj.weight_zero"]

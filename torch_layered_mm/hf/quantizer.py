@@ -115,15 +115,10 @@ class LayeredQuantizer(HfQuantizer):
             return
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}  # they wait until they are tied
         alone = [weight for weight in self._select(model) if len(weight.names) == 1 and weight.names[0] not in tied]
-        self.waiting, self.recipes = (
-            {},
-            {
-                weight.names[0]: (weight.recipe, [each.names[0] for each in group])
-                for group in groups_of(alone)
-                for weight in group
-                if weight.recipe
-            },
-        )
+        self.waiting, self.recipes = {}, {}
+        for group, recipe in groups_of(alone):
+            names = [weight.names[0] for weight in group]
+            self.recipes |= dict.fromkeys(names, (recipe, names))
 
     def _select(self, model: Any, filter: Callable[[str, nn.Module], bool] | None = None) -> list[Weight]:
         config = self.quantization_config

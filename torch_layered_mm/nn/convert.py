@@ -51,9 +51,8 @@ def quantize_weights(
 ) -> tuple[dict[Weight, Tensor], dict[Weight, float | None]]:
     """Each as it is stored, and its error. They wait in host memory, so that an accelerator never holds both kinds."""
     packed, errors = {}, {}
-    for group in with_bar(groups_of(weights), "Quantizing", "layer", progress):
-        assert group[0].recipe is not None
-        results = quantize_together({weight.names[0]: weight.rows for weight in group}, group[0].recipe)
+    for group, recipe in with_bar(groups_of(weights), "Quantizing", "layer", progress):
+        results = quantize_together({weight.names[0]: weight.rows for weight in group}, recipe)
         for weight, quantized in zip(group, results.values(), strict=True):
             errors[weight] = _relative_error(quantized, weight.rows)
             stored = (

@@ -16,23 +16,27 @@ from .fusing import fused_together
 from .weights import Weight
 
 
-def groups_of(weights: Sequence[Weight]) -> list[list[Weight]]:
-    """Of those that have a recipe. Each is in one group, which has one scheme."""
-    chosen = {weight.names[0].removesuffix(".weight"): weight for weight in weights if weight.recipe}
-    firsts = {name: names[0] for names in fused_together(chosen) for name in names}
-    groups: dict[object, list[Weight]] = {}
-    for name, weight in chosen.items():
-        owner = weight.holders[0][1] if weight.tensor.dim() > 2 else firsts.get(name, name)
-        groups.setdefault((owner, weight.recipe), []).append(weight)
+def groups_of(weights: Sequence[Weight]) -> list[tuple[list[Weight], Recipe]]:
+    """Of those that have a recipe. Each is in one group, which takes up a packed partner's global scale."""
+    named = {weight.names[0].removesuffix(".weight"): weight for weight in weights}
+    partners = {name: names for names in fused_together(named) for name in names}
+    groups: dict[object, tuple[list[Weight], Recipe]] = {}
+    for name, weight in named.items():
+        if recipe := weight.recipe:
+            names = partners.get(name, [name])
+            packed = (x for other in names if isinstance(x := named[other].tensor, QuantizedTensor))
+            scale = next((x.global_scale for x in packed if x.scheme == recipe.scheme and x.dim() == 2), None)
+            owner = weight.holders[0][1] if weight.tensor.dim() > 2 else names[0]
+            groups.setdefault((owner, recipe), ([], recipe._replace(global_scale=scale)))[0].append(weight)
     return list(groups.values())
 
 
 def quantize_together(rows: Mapping[str, Tensor], recipe: Recipe) -> dict[str, QuantizedTensor]:
-    """For (…, N, K) weights by their names."""
-    shared = recipe
-    if len(rows) > 1 and all(x.dim() == 2 and not x.is_meta for x in rows.values()):  # an engine keeps one for them all
-        scales = [choose_global_scale(x.detach(), recipe.checked_for(x, name)) for name, x in rows.items()]
-        if finite := [scale.cpu() for scale in scales if scale is not None and scale.isfinite()]:
+    """For (…, N, K) weights by their names. A global scale in the recipe is the least that they get."""
+    least, shared = recipe.global_scale, recipe._replace(global_scale=None)
+    if (len(rows) > 1 or least is not None) and all(x.dim() == 2 and not x.is_meta for x in rows.values()):
+        scales = [least, *(choose_global_scale(x.detach(), shared.checked_for(x, name)) for name, x in rows.items())]
+        if finite := [x.cpu().float() for x in scales if x is not None and not x.dim() and x.isfinite()]:
             shared = recipe._replace(global_scale=torch.stack(finite).max())
     packed = {name: quantize_weight(name, x, shared) for name, x in rows.items()}
     if not recipe.may_widen or not any(lies_just_off(x.detach(), parts_of(packed[name])) for name, x in rows.items()):
