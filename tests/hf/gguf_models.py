@@ -67,6 +67,8 @@ def tiny(kind="llama", **fields):
         }
     if kind.startswith(("gemma", "qwen3")):
         sizes["head_dim"] = 128
+    if kind.startswith("gemma"):
+        sizes |= {"query_pre_attn_scalar": 128, "sliding_window": 4}
     config = transformers.AutoConfig.for_model(kind, **sizes | fields)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
@@ -87,8 +89,11 @@ def _pieces(model):
         yield f"{block}{name}.{words[-1]}", weight.data[0] if name == "ffn_gate_inp_shexp" else weight.data
 
 
-def write(model, path, kind="Q4_K", kinds=None, metadata=None, tensors=None, **options):
-    """`kinds` has other types by parts of names. In `metadata` and `tensors`, None leaves one out."""
+def write(model, path, kind="Q4_K", kinds=None, metadata=None, tensors=None, special=(), **options):
+    """`kinds` has other types by parts of names. In `metadata` and `tensors`, None leaves one out.
+
+    A key that starts with "/" is outside the architecture's names. `special` are the last tokens before `<s>`.
+    """
     config, random = model.config, np.random.default_rng(0)
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     writer, rope = gguf.GGUFWriter(path, architecture, **options), config.rope_parameters
@@ -102,15 +107,16 @@ def write(model, path, kind="Q4_K", kinds=None, metadata=None, tensors=None, **o
         "vocab_size": config.vocab_size, "expert_used_count": getattr(config, "num_experts_per_tok", None),
         "expert_count": getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None),
         "expert_feed_forward_length": config.moe_intermediate_size if "moe" in architecture else None,
+        "attention.sliding_window": config.sliding_window if "gemma" in architecture else None,
     }  # fmt: skip
+    adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    adders |= {bool: writer.add_bool, list: writer.add_array}
     for key, value in (own | (metadata or {})).items():
         if value is not None:
-            {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)](
-                f"{architecture}.{key}", value
-            )
+            adders[type(value)](key[1:] if key[0] == "/" else f"{architecture}.{key}", value)
     writer.add_name("tiny")
     writer.add_tokenizer_model("gpt2")
-    writer.add_token_list([*"abcdefghijk", "ab", "bc", "Ġ", "<s>", "</s>"])
+    writer.add_token_list([*[*"abcdefghijk", "ab", "bc", "Ġ"][: 14 - len(special)], *special, "<s>", "</s>"])
     writer.add_token_types([1] * 14 + [3, 3])
     writer.add_token_merges(["a b", "b c"])
     writer.add_bos_token_id(14)

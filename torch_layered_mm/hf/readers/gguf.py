@@ -12,7 +12,7 @@ from ...checkpoints.gguf.blocks import KINDS, from_gguf
 from ...checkpoints.gguf.files import GgufFiles
 from ...errors import InvalidInputError
 from ..experts import joined
-from .gguf_config import ROPE_TENSORS
+from .gguf_rope import ROPE_TENSORS
 from .reading import Reading, StoredWeight, check_shape
 
 _STACKS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}

@@ -1,123 +1,137 @@
-"""A GGUF file's metadata as a transformers config: what transformers makes of it, and what that leaves out."""
+"""A GGUF file's metadata as a transformers config. Where a key is absent, the default is llama.cpp's."""
 
-import math
 from typing import Any
-
-import torch
-from transformers.integrations.ggml import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
 
 from ...checkpoints.gguf.files import GgufFiles
 from ...checkpoints.settings import Settings
 from ...errors import InvalidInputError
+from .gguf_keys import Keys
+from .gguf_rope import DEFAULT_BASE, rope_of
+from .gguf_tokens import special_tokens
 
-# For each architecture that is tested, its table in transformers and its model type.
+# For each architecture that is tested, its model type.
 ARCHITECTURES = {
-    "llama": ("llama", "llama"),
-    "qwen2": ("qwen2", "qwen2"),
-    "qwen3": ("qwen3", "qwen3"),
-    "qwen2moe": ("qwen2_moe", "qwen2_moe"),
-    "qwen3moe": ("qwen3_moe", "qwen3_moe"),
-    "gemma2": ("gemma2", "gemma2"),
-    "gemma3": ("gemma3", "gemma3_text"),
-    "phi3": ("phi3", "phi3"),
-}
-_MORE_KEYS = {
-    "attention.key_length": "head_dim",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-    "expert_used_count": "num_experts_per_tok",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen2moe": "qwen2_moe",
+    "qwen3moe": "qwen3_moe",
+    "gemma2": "gemma2",
+    "gemma3": "gemma3_text",
+    "phi3": "phi3",
 }
 _LARGEST_GEMMAS = {("gemma2", 46), ("gemma3", 62)}  # by their layers. They scale attention by another size
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+
+Config = dict[str, Any]
 
 
 def config_of(files: GgufFiles) -> Settings:
-    where = f"{files.where()}: metadata"
-    architecture = Settings(files.metadata, where).choice("general.architecture", *ARCHITECTURES)
-    own = {key.removeprefix(f"{architecture}."): value for key, value in files.metadata.items()}
-    metadata, (table, model_type) = Settings(own, f"{where}.{architecture}"), ARCHITECTURES[architecture]
-    hidden, heads, layers = (
-        _count(metadata, key) for key in ("embedding_length", "attention.head_count", "block_count")
-    )
+    metadata = Settings(files.metadata, f"{files.where()}: metadata")
+    metadata.choice("general.type", "model", default=None)
+    keys = Keys(metadata, metadata.choice("general.architecture", *ARCHITECTURES))
+    config = _sizes(keys, files)
+    config |= special_tokens(metadata, config["vocab_size"])
+    head = config["head_dim"]
+    if keys.architecture == "phi3":
+        rotated = keys.count("rope.dimension_count", head)
+        config["sliding_window"] = keys.count("attention.sliding_window", 0, least=0) or None
+        config["partial_rotary_factor"] = rotated / head
+        config["original_max_position_embeddings"] = keys.count(
+            "rope.scaling.original_context_length", config["max_position_embeddings"]
+        )
+    else:
+        keys.only("rope.dimension_count", rotated := head)
+    if rotated > head or rotated % 2:
+        raise InvalidInputError(f"{keys.where} rotates {rotated} values of a head of {head}; expected pairs within it")
+    config["rope_parameters"] = rope_of(keys, files, rotated)
+    if keys.architecture.startswith("gemma"):
+        config |= _gemma(keys, config)
+    if keys.architecture.endswith("moe") or (keys.architecture == "llama" and keys.count("expert_count", 0, least=0)):
+        config |= _experts(keys, files)
+    if keys.architecture != "gemma3":  # the others have one base for all layers
+        keys.only("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
+    keys.refuse_the_rest()
+    return Settings(config, metadata.where)
 
-    tables: dict[str, Any] = GGUF_CONFIG_MAPPING
-    names = tables[table] | _MORE_KEYS
-    names |= {f"tokenizer.{key}": name for key, name in tables["tokenizer"].items() if "unk" not in key}
-    config: dict[str, Any] = {"model_type": model_type, "pad_token_id": None, "num_key_value_heads": heads}
-    config |= GGUF_CONFIG_DEFAULTS_MAPPING.get(table, {}) | {
-        name: own[key] for key, name in names.items() if name and key in own
+
+def _sizes(keys: Keys, files: GgufFiles) -> Config:
+    hidden, heads, layers = map(keys.count, ("embedding_length", "attention.head_count", "block_count"))
+    head, shared = keys.count("attention.key_length", hidden // heads), keys.count("attention.head_count_kv", heads)
+    if not head or heads % shared:
+        raise InvalidInputError(
+            f"{keys.where}.attention has a head_count of {heads}, a head_count_kv of {shared} and a key_length of "
+            f"{head}; expected heads that aren't empty, in equal groups"
+        )
+    keys.only("attention.value_length", head)
+    _shape(files, f"blk.{layers - 1}.attn_norm.weight")  # before transformers builds that many
+    config = {
+        "model_type": ARCHITECTURES[keys.architecture],
+        "vocab_size": _shape(files, "token_embd.weight")[0],
+        "max_position_embeddings": keys.count("context_length"),
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": keys.count("feed_forward_length", None),
+        "num_attention_heads": heads,
+        "num_key_value_heads": shared,
+        "head_dim": head,
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", None, may_be_zero=True),
+        "tie_word_embeddings": "output.weight" not in files.entries,
     }
-    config["tie_word_embeddings"] = "output.weight" not in files.entries
-    if embedding := files.entries.get("token_embd.weight"):
-        config["vocab_size"] = embedding.shape[0]
-    end = own.get("tokenizer.ggml.eot_token_id")
-    if "eos_token_id" in config and end not in (None, config["eos_token_id"]):
-        config["eos_token_id"] = [config["eos_token_id"], end]
-    if architecture == "llama" and own.get("expert_count"):
-        config |= {"model_type": "mixtral", "num_local_experts": own["expert_count"]}
-    if architecture in ("llama", "qwen3") and "blk.0.attn_q.bias" in files.entries:
+    if keys.architecture in ("llama", "qwen3") and "blk.0.attn_q.bias" in files.entries:
         config["attention_bias"] = True
-    if architecture == "qwen2moe":  # its sizes are not always in the metadata
-        for name, tensor in (("moe", "exps"), ("shared_expert", "shexp")):
-            if entry := files.entries.get(f"blk.0.ffn_down_{tensor}.weight"):
-                config[f"{name}_intermediate_size"] = entry.shape[-1]
-    if (architecture, layers) in _LARGEST_GEMMAS:
-        config["query_pre_attn_scalar"] = hidden // heads
-    head = config.get("head_dim", hidden // heads)
-    if architecture == "phi3":
-        config["sliding_window"] = own.get("attention.sliding_window") or None
-        config["partial_rotary_factor"] = own.get("rope.dimension_count", head) / head
-        config["original_max_position_embeddings"] = own.get("rope.scaling.original_context_length", 4096)
-    elif own.get("rope.dimension_count", head) != head:
-        raise InvalidInputError(f"{where} rotates {own['rope.dimension_count']} values of a head; expected all {head}")
-    if scaling := _rope_scaling(metadata, files, config):
-        config["rope_scaling"] = scaling
-    return Settings(config, where)
+    return {name: value for name, value in config.items() if value is not None}
 
 
-def _count(metadata: Settings, key: str) -> int:
-    return metadata.get(key, lambda value: type(value) is int and 0 < value < 2**20, "a count")
+def _experts(keys: Keys, files: GgufFiles) -> Config:
+    count, is_normalized = keys.count("expert_count"), keys.architecture != "qwen2moe"
+    if (used := keys.count("expert_used_count")) > count:
+        raise InvalidInputError(f"{keys.where}.expert_used_count is {used}; expected at most the {count} experts")
+    keys.only("expert_weights_norm", is_normalized)
+    if keys.architecture == "llama":
+        return {"model_type": "mixtral", "num_local_experts": count, "num_experts_per_tok": used}
+    config = {"num_experts": count, "num_experts_per_tok": used, "norm_topk_prob": is_normalized}
+    config["moe_intermediate_size"] = _shape(files, "blk.0.ffn_down_exps.weight")[-1]  # the metadata may lack it
+    if keys.architecture == "qwen2moe":
+        config["shared_expert_intermediate_size"] = _shape(files, "blk.0.ffn_down_shexp.weight")[-1]
+    return config
 
 
-def _rope_scaling(metadata: Settings, files: GgufFiles, config: dict[str, Any]) -> dict[str, Any] | None:
-    own = metadata.values
-    factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear") or 1.0
-    kind = metadata.choice("rope.scaling.type", "none", "linear", "yarn", "longrope", default="linear")
-    context = own.get("rope.scaling.original_context_length") or _count(metadata, "context_length")
-    divisors, long, short = (files.read(name).float() if name in files.entries else None for name in ROPE_TENSORS)
-    is_stretched = kind in ("linear", "yarn") and factor != 1
-    if (is_stretched + (divisors is not None) + (long is not None) > 1) or (long is None) != (short is None):
-        raise InvalidInputError(f"{files.where()} mixes kinds of rope scaling, or has half of one; expected one kind")
-    if long is not None and short is not None:
-        return _by_frequency(long, short, context, own.get("rope.scaling.attn_factor", 1.0), config)
-    for key in own:
-        is_known = key.rpartition(".")[2] in ("type", "factor", "original_context_length", "finetuned")
-        if key.startswith("rope.scaling.") and not is_known and not (is_stretched and "yarn_beta" in key):
-            metadata.choice(key, 1.0)
-    if divisors is not None:
-        return _as_llama3(divisors, config) or _by_frequency(divisors, divisors, context, 1.0, config)
-    if not is_stretched or kind == "linear":
-        return {"rope_type": kind, "factor": factor} if is_stretched else None
-    betas = {name: own[key] for name in ("beta_fast", "beta_slow") if (key := f"rope.scaling.yarn_{name}") in own}
-    return {"rope_type": kind, "factor": factor, "original_max_position_embeddings": context, **betas}
+def _gemma(keys: Keys, config: Config) -> Config:
+    layers, is_second = config["num_hidden_layers"], keys.architecture == "gemma2"
+    is_largest = (keys.architecture, layers) in _LARGEST_GEMMAS
+    scalar = config["hidden_size"] // config["num_attention_heads"] if is_largest else config["head_dim"]
+    window = keys.count("attention.sliding_window", 4096 if is_second else 0, least=is_second)
+    slides = _sliding_layers(keys, layers, 2 if is_second else 6)
+    own = {
+        "query_pre_attn_scalar": scalar,
+        "sliding_window": window or config["max_position_embeddings"],
+        "layer_types": ["sliding_attention" if window and flag else "full_attention" for flag in slides],
+    }
+    if is_second:
+        caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+        return own | {key: keys.number(key, default) for key, default in caps.items()}
+    if not config["rope_parameters"].get("truncate", True):  # transformers doesn't look for it in a kind of layer
+        keys.only("rope.scaling.yarn_truncate", True)
+    local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", DEFAULT_BASE)}
+    return own | {
+        "final_logit_softcapping": keys.number("final_logit_softcapping", 0, may_be_zero=True) or None,
+        "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": local},
+    }
 
 
-def _by_frequency(
-    long: torch.Tensor, short: torch.Tensor, context: int, gain: float, config: dict[str, Any]
-) -> dict[str, Any]:
-    factors = {"long_factor": long.tolist(), "short_factor": short.tolist(), "attention_factor": gain}
-    stretch = config["max_position_embeddings"] / context
-    return {"rope_type": "longrope", "original_max_position_embeddings": context, "factor": stretch, **factors}
+def _sliding_layers(keys: Keys, layers: int, period: int) -> list[bool]:
+    """The key is a flag for each layer, or a period whose last layer sees everything. With 0, none does."""
+
+    def accepts(pattern: Any) -> bool:
+        if isinstance(pattern, list):
+            return len(pattern) == layers and set(pattern) <= {False, True}
+        return type(pattern) is int and pattern >= 0
+
+    pattern = keys.get("attention.sliding_window_pattern", accepts, f"a period, or {layers} flags", period)
+    return pattern if isinstance(pattern, list) else [not pattern or (at + 1) % pattern > 0 for at in range(layers)]
 
 
-def _as_llama3(divisors: torch.Tensor, config: dict[str, Any]) -> dict[str, Any] | None:
-    """Llama 3.1's rule, if that made them. Unlike `longrope`, it doesn't look at the positions on the host."""
-    factor, count = float(divisors.max()), len(divisors)
-    frequencies = config.get("rope_theta", 1e4) ** -(torch.arange(count) / count)
-    kept = ((8192 * frequencies / (2 * math.pi) - 1) / 3).clamp(0, 1)
-    if not torch.allclose(divisors, 1 / (kept + (1 - kept) / factor), rtol=1e-4):
-        return None
-    bounds = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-    return {"rope_type": "llama3", "factor": factor, **bounds}
+def _shape(files: GgufFiles, name: str) -> tuple[int, ...]:
+    if name not in files.entries:
+        raise InvalidInputError(f"{files.where()}: tensor {name} is missing; its metadata expects it")
+    return files.entries[name].shape
