@@ -39,13 +39,9 @@ def test_it_shows_the_layers_the_grid_the_losers_and_the_machine_code(weight):
         ({"rhs": meta(512, 1024, dtype=torch.uint8)}, "codes of rhs are not contiguous along K"),
         ({"rhs_scale": meta(1024, 8).T}, "scales of rhs are not contiguous along N"),
         ({"lhs": meta(8, 1025)[:, :1024]}, "no 16-byte loads"),
-        ({"strategy": "auto:block=8x64x128,warps=4,x_swap=true"}, "may give wrong results"),
     ],
 )
-def test_notes(changes, note, monkeypatch):
-    monkeypatch.setattr(
-        "torch_layered_mm.gpu.target.device._installed_triton", lambda: (3, 8)
-    )  # whose ptxas has a fault
+def test_notes(changes, note):
     usual = {"lhs": meta(8, 1024), "rhs": meta(1024, 512, dtype=torch.uint8).T, "rhs_scale": meta(8, 1024)}
     assert note in str(lmm.explain(**usual | changes, rhs_scheme="int4-g128", gpu="h100"))
 

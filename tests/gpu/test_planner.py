@@ -52,7 +52,7 @@ def test_every_inferred_plan_is_legal_and_its_strategy_selects_it_again(m, n, k,
     selection = inferred.selection
     assert shared_bytes(selection) <= selection.device.shared_bytes
     assert selection.threads <= 1024
-    assert not inferred.warnings
+    assert not selection.risks_wgmma_fault
     assert all(0 < launch.grid[0] < 2**31 and launch.grid[1:] == (1, 1) for launch in inferred.launches)
     assert plan(case, str(inferred.strategy), gpu).launches == inferred.launches
 
@@ -117,13 +117,31 @@ def test_batch_invariance_makes_one_kernel_for_every_m(scheme):
     assert len({(each.strategy, each.launches[0].config, len(each.launches)) for each in plans}) == 1
 
 
-def test_the_wgmma_fault_is_avoided_when_inferred_and_warned_of_when_forced():
-    case = Case(8, 4096, 4096, scheme="int4-g128")
+@pytest.mark.parametrize(
+    ("case", "forced"),
+    [
+        (Case(8, 4096, 4096, scheme="int4-g128"), "auto:block=8x64x128,warps=4,x_swap=true"),
+        (Case(256, 256, 256, scheme="int4-g128"), "tma:block=64x64x64,warps=4,x_swap=true"),
+        (Case(256, 256, 256, scheme="nf4-g64", lhs_scheme="int4-g128"), "double_buffering:block=64x64x64,warps=4"),
+        (Case(256, 256, 256), "double_buffering:block=64x64x64,warps=4,partition_buffering=double"),
+    ],
+)
+def test_the_wgmma_fault_is_avoided_when_inferred_and_refused_when_forced(case, forced):
     old, new = (dataclasses.replace(GPUS["h100"], triton=version) for version in ((3, 8), (3, 9)))
-    forced = "auto:block=8x64x128,warps=4,x_swap=true"
-    assert not plan(case, "auto:warps=4", old).warnings
-    assert "11781" in plan(case, forced, old).warnings[0]
-    assert not plan(case, forced, "a100").warnings and not plan(case, forced, new).warnings
+    assert not plan(case, "auto:warps=4", old).selection.feeds_wgmma_from_registers
+    with pytest.raises(lmm.UnavailableError, match=r"wrong results.*11781.*warps=2"):
+        plan(case, forced, old)
+    assert plan(case, forced.replace("warps=4", "warps=2"), old).launches
+    assert plan(case, forced, new).selection.feeds_wgmma_from_registers
+
+
+@pytest.mark.parametrize("arch", [120, 121])
+def test_the_faulty_scaled_dot_is_avoided_on_the_whole_family(arch):
+    case = Case(256, 256, 256, scheme="mxfp4", lhs_scheme="mxfp4")
+    old, new = (dataclasses.replace(GPUS["rtx5090"], arch=arch, triton=version) for version in ((3, 8), (3, 9)))
+    assert plan(case, gpu=new).selection.dtypes.is_scaled and not plan(case, gpu=old).selection.dtypes.is_scaled
+    with pytest.raises(lmm.UnavailableError, match="dot_scaled"):
+        plan(case, "auto:x_scaling=native", old)
 
 
 DENSE = Case(256, 256, 256)

@@ -92,8 +92,6 @@ def _launches(plan: Plan, compile: bool) -> Iterator[Section]:
 
 def _notes(plan: Plan) -> Iterator[Section]:
     problem = plan.problem
-    for warning in plan.warnings:
-        yield "warning", warning
     for name, free in (("lhs", "M"), ("rhs", "N")):
         side, shape = problem.side(name), problem.shape(name)
         if side.virtual or (name == "lhs" and problem.gathers_rows) or min(shape[-2:]) <= side.num_quants:

@@ -10,7 +10,6 @@ from .lower.matmul import matmul_launches
 from .lower.unpack import unpack_launch
 from .select.choose import choose
 from .select.selection import Selection
-from .target import compiler_faults
 from .target.device import Device
 
 
@@ -23,12 +22,6 @@ class Plan:
     buffers: dict[str, Buffer]
     reason: str
     lost: dict[str, str]  # why `auto` passed over each other algorithm
-
-    @property
-    def warnings(self) -> list[str]:
-        if self.selection.risks_wgmma_fault:
-            return [f"this plan may give wrong results. {compiler_faults.WGMMA_FROM_REGISTERS}"]
-        return []
 
 
 def plan(problem: Problem, forced: Strategy, device: Device, allow_tf32: bool = False) -> Plan:

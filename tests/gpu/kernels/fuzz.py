@@ -14,12 +14,13 @@ from collections import Counter
 import torch
 
 import torch_layered_mm as lmm
-from benchmarks.code_budgets import WGMMA_FROM_REGISTERS
+from benchmarks.code_budgets import WGMMA_FAULT, WGMMA_FROM_REGISTERS
 from tests.cpu.guarded import guarded
 from tests.gpu.kernels.experts import check_grouped, routed
 from tests.gpu.kernels.operands import ACTIVATIONS, check_product, column_major, dense, integers, quantized
 from tests.quant.reference import BITS
 from torch_layered_mm.call.strategy import ALGORITHM_NAMES
+from torch_layered_mm.gpu.target.device import named_device
 
 FLOATS = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float16, torch.float32, torch.float64]
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -256,10 +257,8 @@ def main():
                     outcomes["ran" if run_grouped_case(seed, torch.device(device), place) else "refused"] += 1
                     continue
                 outcomes["ran" if run_case(seed, torch.device(device), arguments.algorithm) else "refused"] += 1
-                if simulator and any(re.search(WGMMA_FROM_REGISTERS, launch.ptx) for launch in simulator.launches):
-                    assert "may give wrong results" in str(
-                        lmm.explain(**arguments_of(*draw(seed, arguments.algorithm)))
-                    )
+                if simulator and WGMMA_FAULT.applies(named_device(name)):
+                    assert not any(re.search(WGMMA_FROM_REGISTERS, launch.ptx) for launch in simulator.launches)
         except Exception:
             outcomes["FAILED"] += 1
             case = "grouped" if arguments.grouped else summary(seed, arguments.algorithm)

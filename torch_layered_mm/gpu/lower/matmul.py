@@ -69,7 +69,7 @@ def _tile(selection: Selection) -> TileConfig:
         promote_steps=dtypes.lhs in FLOAT8S and selection.device.capabilities.has_short_fp8_sums,
         warp_split=selection.warp_split,
         scaled=_scaled(left.side) if dtypes.is_scaled else None,
-        opaque_zeros=selection.feeds_wgmma_from_registers and not selection.risks_wgmma_fault,
+        opaque_zeros=selection.feeds_wgmma_from_registers,
         merges_scales=not any(side.scale_kind and side.scale_kind.is_power_of_two for side in (left.side, right.side)),
     )  # fmt: skip
 

@@ -30,6 +30,12 @@ def validate(selection: Selection, forced: Strategy) -> None:
     check_global(selection, forced)
     selection.options.check(selection.algorithm, selection.device, forced)
     check_batch(selection, forced)
+    if selection.risks_wgmma_fault:  # no `Refusal`, or `auto` would give this block to a tile without tensor cores
+        raise UnavailableError(
+            f"strategy: {_block(selection.block)} with warps={selection.warps} can give wrong results on "
+            f"{selection.device.name}. {compiler_faults.WGMMA_FROM_REGISTERS}; use warps=2 and a small block, "
+            "leave the block and multi_row out, or use Triton 3.9"
+        )
 
 
 def _block(sizes: tuple[int, ...]) -> str:

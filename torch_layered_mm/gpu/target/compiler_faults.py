@@ -63,7 +63,7 @@ SCALED_DOT = Fault(
     "tl.dot_scaled",
     "it faults, or is wrong for a scale byte of 0",
     "triton-lang/triton#11733 and #11735",
-    lambda device: device.sm == 120 and device.triton == (3, 8),
+    lambda device: device.sm // 10 == 12 and device.triton == (3, 8),  # seen on sm120, whose lowering sm121 shares
 )
 
 

@@ -21,6 +21,5 @@ def choose_plan(problem: Problem, strategy: Strategy, device: Device, tf32: bool
         with contextlib.suppress(LayeredError):
             if tuned is not None and not (problem.grouping and tuned.option_against_grouping()):
                 chosen = plan(problem, replace(tuned, precision=strategy.precision), device, tf32)
-                if not chosen.warnings:
-                    return replace(chosen, reason="it won in the tuning table")
+                return replace(chosen, reason="it won in the tuning table")
     return plan(problem, strategy, device, tf32)

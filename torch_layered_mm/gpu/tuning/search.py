@@ -27,7 +27,7 @@ def search(
                 continue
             try:
                 other = plan(problem, strategy, device, tf32)
-                if other.strategy in timings or other.warnings:
+                if other.strategy in timings:
                     continue
                 timings[other.strategy] = timed(other)
             except LayeredError:
