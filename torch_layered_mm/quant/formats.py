@@ -13,6 +13,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from .constants import constant
 from .packing import pack, unpack
 from .part_table import PLANES
 
@@ -178,10 +179,10 @@ class Float(Format):
         return torch.finfo(self.dtype).min, torch.finfo(self.dtype).max
 
     def decode(self, codes: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        if not codes.is_cpu:
+        if not codes.is_cpu and not codes.is_mps:  # a table beats the CPU's cast, and MPS has none
             return codes.view(self.dtype).to(dtype)
-        table = torch.arange(256, dtype=torch.uint8, device="cpu").view(self.dtype).to(dtype)  # beats ATen's cast
-        return _look_up(table, codes, dim)
+        table = torch.arange(256, dtype=torch.uint8, device="cpu").view(self.dtype).to(dtype)
+        return _look_up(table.to(codes.device), codes, dim)
 
     def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         return scaled.clamp_(*self.range()).to(self.dtype).view(torch.uint8)
@@ -199,26 +200,25 @@ class LookUp(Format):
         return min(self.table), max(self.table)
 
     def decode(self, codes: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        table = torch.tensor(self.table, dtype=dtype, device=codes.device)
-        return _look_up(table, codes, dim)
+        return _look_up(constant(self.table, dtype, codes), codes, dim)
 
     def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         codes, index = self._nearest(scaled)
-        return scaled.new_tensor(codes, dtype=torch.uint8)[index]
+        return constant(codes, torch.uint8, scaled)[index]
 
     def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         codes, index = self._nearest(scaled)
-        return scaled.new_tensor([self.table[code] for code in codes])[index]
+        return constant(tuple(self.table[code] for code in codes), scaled.dtype, scaled)[index]
 
     def is_lopsided(self, symmetric: bool) -> bool:
         return any(-value not in self.table for value in self.table)
 
-    def _nearest(self, scaled: Tensor) -> tuple[list[int], Tensor]:
+    def _nearest(self, scaled: Tensor) -> tuple[tuple[int, ...], Tensor]:
         """The codes in the order of their values, and the place among them of each nearest value."""
-        codes = [self.table.index(value) for value in sorted(set(self.table))]
+        codes = tuple(self.table.index(value) for value in sorted(set(self.table)))
         pairs = list(itertools.pairwise(codes))
-        middles = scaled.new_tensor([(self.table[below] + self.table[above]) / 2 for below, above in pairs])
-        ties = scaled.new_tensor([math.inf if below % 2 == 0 else -math.inf for below, _ in pairs])
+        middles = constant(tuple((self.table[low] + self.table[high]) / 2 for low, high in pairs), scaled.dtype, scaled)
+        ties = constant(tuple(-math.inf if low % 2 else math.inf for low, _ in pairs), scaled.dtype, scaled)
         bounds = torch.minimum(middles, torch.nextafter(middles, ties))  # a tie goes up if the code below is odd
         return codes, torch.bucketize(scaled.contiguous(), bounds, out_int32=True)
 
