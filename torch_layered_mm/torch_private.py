@@ -53,6 +53,8 @@ unsafe_view = _find("torch:ops.aten._unsafe_view.default", "reshaping a Quantize
 grouped_mm = _find("torch:_grouped_mm", "F.grouped_mm")
 grouped_mm_operator = _find("torch:ops.aten._grouped_mm.default", "F.grouped_mm")
 
+JaggedTensor = _find("torch.nested._internal.nested_tensor:NestedTensor", "refusing a nested tensor")
+
 # For the shortcut past the dispatcher. Without them, every call takes the dispatcher.
 _SHORTCUT = "skipping the dispatcher"
 _included_keys = _find("torch:_C._dispatch_tls_local_include_set", _SHORTCUT)

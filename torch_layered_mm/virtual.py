@@ -12,6 +12,7 @@ from .gpu.runtime import devices
 from .gpu.virtual import VirtualInput, VirtualOutput
 from .problem.explanation import Explanation
 from .problem.signature import Card, Signature
+from .quant.storage import check_storage
 
 
 def launch_kernel_virtual(
@@ -39,6 +40,8 @@ def launch_kernel_virtual(
         kind = VirtualOutput if name == "out" else VirtualInput
         if not isinstance(part, kind) or not isinstance(part.args, tuple):
             raise InvalidInputError(f"{name} is {part!r}; expected a {kind.__name__} whose args are a tuple")
+        for arg in part.args:
+            check_storage(f"a tensor in {name}.args", arg)
     for name, size in (("m", m), ("n", n), ("k", k), ("batches", batches)):
         if type(size) is not int or size < 0:
             raise InvalidInputError(f"{name} is {size!r}; expected an integer of 0 or more")

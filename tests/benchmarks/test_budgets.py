@@ -43,8 +43,10 @@ def test_one_launch_a_resident_split_and_overlapped_decoding(gpu, m):
 
 
 def test_the_budgets_can_break():
-    old = dataclasses.replace(GPUS["h100"], triton=(3, 8))
-    faults = " ".join(broken(DECODE, old, "simple:block=16x64x128,warps=4,x_swap=true,split_k=1"))
+    old, new = (dataclasses.replace(GPUS["h100"], triton=version) for version in ((3, 8), (3, 9)))
+    plan = plan_of(DECODE, new, "simple:block=16x64x128,warps=4,x_swap=true,split_k=1")  # which `old` refuses
+    plan = dataclasses.replace(plan, selection=dataclasses.replace(plan.selection, device=old))
+    faults = " ".join(code_budgets.broken(DECODE, plan, [code_budgets.inspect(x, old) for x in plan.launches]))
     assert all(fault in faults for fault in ("from registers", "warps are resident", "in flight", "waits for a load"))
     assert "not wgmma fed by TMA" in broken(Case(4096, 4096, 4096), "h100", "double_buffering")[0]
 

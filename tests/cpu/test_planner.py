@@ -11,7 +11,7 @@ from tests.quant.memory import peak_bytes
 from torch_layered_mm.backends.prepare import on_processor
 from torch_layered_mm.cli import main
 from torch_layered_mm.cpu import reference
-from torch_layered_mm.cpu.processor import host
+from torch_layered_mm.cpu.processor import _hardware, host
 from torch_layered_mm.gpu.runtime import devices
 
 BF16 = torch.bfloat16
@@ -105,7 +105,7 @@ def test_large_products_are_left_to_bfloat16_instructions(monkeypatch):
 
 def test_a_processor_without_vectors(kernels, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "Old", "sse2": True})
-    with on_processor(host.__wrapped__()):
+    with on_processor(_hardware.__wrapped__()):
         assert "Old has neither AVX2" in runs_on(monkeypatch, torch.randn(3, 256), packed("int4-g32").T)
 
 

@@ -10,7 +10,7 @@ import torch
 from ..errors import InvalidInputError, UnavailableError
 
 BACKENDS = ("auto", "reference", "triton", "interpreter")
-CPU_BACKENDS = ("auto", "reference")  # those that run CPU tensors without Triton
+CPU_BACKENDS = ("auto", "reference")  # those that use Triton only for CUDA tensors, if at all
 VARIABLE = "LAYERED_MM_BACKEND"
 # `os.environ` raises two exceptions to find that a variable is unset, which takes a tenth of a small layer's call.
 _ENVIRONMENT, _KEY = os.environ._data, os.environ.encodekey(VARIABLE)  # type: ignore[attr-defined]

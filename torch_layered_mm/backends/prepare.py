@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..call.call import KEYWORDS, PRODUCTS, call_of
-from ..call.checks import check
+from ..call.checks import check, check_extents
 from ..cpu import prepare as cpu
 from ..cpu.processor import REFERENCE, Processor, host
 from ..gpu import prepare as gpu
@@ -19,6 +20,7 @@ from ..problem.problem import MAX_EXTENT
 from ..problem.signature import Card, Signature, guard_of, signature_of
 from ..quant.dtypes import FLOAT8S, HALVES
 from ..quant.scheme import Scheme
+from ..quant.storage import check_storage
 from . import cache
 from .cache import Prepared
 from .choice import CPU_BACKENDS, current_backend
@@ -40,7 +42,7 @@ def find(
     """
     given, lhs, backend = [x for x in tensors if x is not None], tensors[0], current_backend()
     try:
-        card = None if lhs.is_cpu and backend in CPU_BACKENDS else gpu.card_of(work, tensors, given, backend)
+        card = gpu.card_of(work, tensors, given, backend) if lhs.is_cuda or backend not in CPU_BACKENDS else None
         # The key tells a model's layers apart, and the guard checks all the rest.
         key = (
             work, backend, card, options, transposed, admits, admits and torch.is_grad_enabled(), lhs.dim(), lhs.dtype,
@@ -51,13 +53,16 @@ def find(
                 return prepared
         if admits and not admits(given, options):
             return None
-        machine = card or current_processor()
+        machine = card or current_processor(lhs.device)
         signature = signature_of(work, backend, machine, tensors, options, transposed)
     except (RuntimeError, TypeError, AttributeError):  # such as a sparse tensor, or what is no tensor at all
         if admits:
             return None
         _check(work, tensors, options, transposed)
         raise
+
+    for name, x in zip(PRODUCTS.get(work, itertools.repeat("x")), tensors, strict=False):
+        check_storage(name, x)
 
     def prepare_if_valid(signature: Signature) -> Prepared:
         _check(work, tensors, options, transposed)  # so that an error gives this call's own sizes
@@ -110,7 +115,10 @@ def on_processor(processor: Processor) -> Iterator[None]:
         cache.forget_plans()
 
 
-def current_processor() -> Processor:
+def current_processor(device: torch.device) -> Processor:
+    """What serves tensors that Triton doesn't."""
+    if device.type != "cpu":
+        return Processor(device.type, objection=f"there are no kernels for {device.type} tensors")
     return REFERENCE if current_backend() == "reference" else _processor()
 
 
@@ -118,6 +126,8 @@ def _check(work: str, tensors: Sequence[Any], options: tuple[Any, ...], transpos
     if work in PRODUCTS:
         call = call_of(work, *tensors, **dict(zip(KEYWORDS, options, strict=True)))
         check(call._replace(rhs=call.rhs.map(lambda x: x.mT if x.dim() > 1 else x)) if transposed else call)
+    elif work == "quantize" and tensors[0].dim():
+        check_extents(math.prod(tensors[0].shape[-2:-1]), 1, tensors[0].shape[-1], math.prod(tensors[0].shape[:-2]))
 
 
 def _planned_for_its_rows(signature: Signature, tensors: Sequence[Any]) -> Tensor:
@@ -152,7 +162,7 @@ def _quantizer(signature: Signature, prepare_encoder: Callable[..., Any]) -> Pre
 
     def quantize(tensors: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
         (x,) = tensors
-        if encode is None or not 0 < x.numel() <= MAX_EXTENT // 2 or not x.data_ptr():
+        if encode is None or not 0 < x.numel() <= MAX_EXTENT // 2:
             return None
         codes, scale = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(groups, *x.shape[:-1], dtype=scale_dtype)
         encode(x if signature.with_rows else x.reshape(-1, k), codes, scale)

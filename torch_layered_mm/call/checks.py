@@ -18,6 +18,7 @@ from .call import SIDES, Call, CheckedCall, k_dim_of
 from .strategy import FLOAT32_PRECISIONS, Strategy
 
 MAX_RANK = 32
+MAX_EXTENT = 2**31 - 2**21  # a kernel's indices are 32-bit, and its last K slice may reach 2**20 past the end
 MAX_EXPERTS = 1022  # the GPU's sort counts them in 1,024 bins
 
 
@@ -44,6 +45,7 @@ def check(call: Call) -> CheckedCall:
         _check_grouped(call, call.ids, strategy)
         batch, m = tuple(rhs_batch), math.prod(call.ids.shape)
         product_shape, term_shape = (*call.ids.shape, n), (*batch, n)
+    check_extents(m, n, k, math.prod(batch))
     out_shape = _activated_shape(epilogue.activation, product_shape, n)
 
     sum_dtype, out_dtype = _dtypes(lhs, rhs, epilogue.out_dtype)
@@ -68,6 +70,17 @@ def check(call: Call) -> CheckedCall:
             f"is {rhs.data.dtype}; leave it out, or use precision=ieee"
         )
     return CheckedCall(batch, m, n, k, product_shape, out_shape, out_dtype, sum_dtype, epilogue_dtype, strategy)
+
+
+def check_extents(m: int, n: int, k: int, batches: int) -> None:
+    """Symbolic sizes are left to the real call, since a test would narrow their range."""
+    for name, size in (("M", m), ("N", n), ("K", k), ("the number of batches", batches)):
+        if type(size) is int and size > MAX_EXTENT:
+            raise InvalidInputError(f"lhs and rhs: {name} is {size}; the kernels expect at most {MAX_EXTENT}")
+
+
+def nested_error(name: str) -> InvalidInputError:
+    return InvalidInputError(f"{name} is a nested tensor; expected a plain one, such as its values() or a padded copy")
 
 
 def logical_shape(operand: Operand, k_dim: int, side: str | None) -> tuple[int, ...]:
@@ -161,6 +174,8 @@ def _check_tensors(call: Call) -> None:
             continue
         if not isinstance(tensor, Tensor):
             raise InvalidInputError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+        if tensor.is_nested:
+            raise nested_error(name)
         if tensor.layout != torch.strided:
             raise InvalidInputError(f"{name} has layout {tensor.layout}; expected torch.strided")
         if tensor.device != call.lhs.data.device:

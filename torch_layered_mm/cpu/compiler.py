@@ -52,6 +52,15 @@ def functions_of(config: KernelConfig, row_count: int) -> list[Function]:
     return [first, *products, last, Function(groups.generate, (*shared, row_count, config.ids))]
 
 
+def can_execute() -> bool:
+    """Whether this process may make memory executable. LLVM goes on regardless, and the kernel's call would end it."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return False
+    return True
+
+
 def compile_kernel(config: KernelConfig, row_count: int) -> Entry:
     return load(functions_of(config, row_count), config.weight.tile.instruction_set)
 

@@ -12,6 +12,7 @@ from ..quant.dtypes import dtype_name
 from . import planner
 from .config import DEPTH, PANEL, row_count
 from .processor import Processor
+from .reference import goes_to_the_cpu
 
 
 def explain(call: Call, checked: CheckedCall, processor: Processor, compile: bool = False) -> list[Section]:
@@ -21,7 +22,8 @@ def explain(call: Call, checked: CheckedCall, processor: Processor, compile: boo
         if plan.m not in plan.rows:
             raise planner.NoKernelError(plan.otherwise)
     except planner.NoKernelError as reason:
-        return [*sections, ("runs on", "PyTorch operations"), ("reason", str(reason))]
+        where = " on a copy on the CPU, where integer sums are exact" * goes_to_the_cpu(call, checked)
+        return [*sections, ("runs on", f"PyTorch operations{where}"), ("reason", str(reason))]
     sections += _kernel(plan, processor)
     if compile:
         from .compiler import compile_kernel

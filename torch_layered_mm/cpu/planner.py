@@ -8,7 +8,7 @@ import torch
 from ..call.call import Call, CheckedCall
 from ..integers import cdiv
 from ..problem.describe import describe
-from ..problem.problem import MAX_EXTENT, Layout, OperandLayout, Problem
+from ..problem.problem import Layout, OperandLayout, Problem
 from ..quant.dtypes import FLOAT8S, HALVES, dtype_name
 from ..quant.formats import Float, Format
 from ..quant.operand import Operand
@@ -57,8 +57,8 @@ def plan(call: Call, checked: CheckedCall, processor: Processor) -> CpuPlan:
     sizes = (math.prod(checked.batch), checked.m, checked.n, checked.k)
     if checked.sum_dtype != torch.float32:
         raise NoKernelError(f"the kernels sum in float32, and this product sums in {dtype_name(checked.sum_dtype)}")
-    if 0 in sizes or max(sizes) > MAX_EXTENT:
-        raise NoKernelError("there is nothing to multiply" if 0 in sizes else f"a size exceeds {MAX_EXTENT}")
+    if 0 in sizes:
+        raise NoKernelError("there is nothing to multiply")
     problem = describe(call, checked)
     transposed = problem.lhs.format is not None and problem.rhs.format is None
     if problem.gathers_rows and problem.lhs.format and (transposed or not _reads_codes(problem.lhs)):

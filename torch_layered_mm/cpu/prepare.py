@@ -1,5 +1,6 @@
 """From a signature to a function of a CPU call's tensors: a `Program`, or PyTorch's operations, or some of both."""
 
+import contextlib
 import struct
 from collections.abc import Callable, Sequence
 from math import prod
@@ -43,26 +44,32 @@ def prepare(signature: Signature) -> Run:
         return in_pytorch
     if not (plan.rows if signature.with_rows else plan.m in plan.rows):
         return in_pytorch
-    program = _program(signature, plan, checked, in_pytorch)
+    is_wrapped = plan.transposed or plan.decodes_lhs  # so that it gets other tensors than the call's
+    program = _program(signature, plan, checked, _give_up if is_wrapped else in_pytorch)
 
     def with_weight_on_the_left(tensors: Sequence[Any]) -> Tensor:
-        with BelowAutograd():
+        with BelowAutograd(), contextlib.suppress(planner.NoKernelError):
             own = signature.call(tensors)
             return reference.finish(program(Call(own.rhs, own.lhs).tensors).mT.contiguous(), own, checked)
+        return in_pytorch(tensors)
 
     def with_decoded_lhs(tensors: Sequence[Any]) -> Tensor:
-        if prod(signature.leading_sizes(tensors)) not in program.counts:
-            return in_pytorch(tensors)
-        with BelowAutograd():
-            lhs = signature.call(tensors).rows_by_k("lhs")
-            return program([lhs.dequantize(torch.float32).contiguous(), *tensors[1:]])
+        if prod(signature.leading_sizes(tensors)) in program.counts:
+            with BelowAutograd(), contextlib.suppress(planner.NoKernelError):
+                lhs = signature.call(tensors).rows_by_k("lhs")
+                return program([lhs.dequantize(torch.float32).contiguous(), *tensors[1:]])
+        return in_pytorch(tensors)
 
     def with_scales_in_rows(tensors: Sequence[Any]) -> Tensor:
         return program([x.contiguous() if position == _LHS_SCALE else x for position, x in enumerate(tensors)])
 
-    if plan.transposed or plan.decodes_lhs:
+    if is_wrapped:
         return with_weight_on_the_left if plan.transposed else with_decoded_lhs
     return with_scales_in_rows if call.ids is None and _LHS_SCALE in signature.with_rows else program
+
+
+def _give_up(tensors: Sequence[Any]) -> Tensor:
+    raise planner.NoKernelError
 
 
 def _with_rows(checked: CheckedCall, leading: tuple[int, ...], is_grouped: bool) -> CheckedCall:

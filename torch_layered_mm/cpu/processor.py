@@ -29,8 +29,17 @@ class Processor(NamedTuple):
 REFERENCE = Processor("", objection="the backend is reference")
 
 
-@functools.cache
 def host() -> Processor:
+    if (processor := _hardware()).instruction_sets:
+        from .compiler import can_execute
+
+        if not can_execute():  # asked each time, since a process can give up the right as it runs
+            return Processor(processor.name, objection="this process may not make memory executable")
+    return processor
+
+
+@functools.cache
+def _hardware() -> Processor:
     capabilities = torch.cpu.get_capabilities()
     name, features = capabilities["cpu_name"], frozenset(key for key, value in capabilities.items() if value is True)
     try:

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InvalidInputError
 from ..problem.problem import WHOLE, Problem
 from . import threads
-from .config import ADDRESSES, DIRECT_ROWS, INPUTS, NO_MEMORY, PANEL, KernelConfig, row_count
+from .config import ADDRESSES, DIRECT_ROWS, NO_MEMORY, PANEL, KernelConfig, row_count
 
 new_empty, _data_ptr = Tensor.new_empty, Tensor.data_ptr
 
@@ -24,7 +23,8 @@ class Program:
     """An entry takes one array of int64: the address of each slot's tensor or 0, the output's, M, whether to keep to
     one thread, and then `constants`. It returns 0, or bits of `config.py`.
 
-    The leading sizes of one tensor may vary from call to call. Their product is the count.
+    The leading sizes of one tensor may vary from call to call. Their product is the count. The caller has checked
+    that the tensors have their memory.
     """
 
     kernel: KernelConfig
@@ -45,10 +45,12 @@ class Program:
         self._pick = operator.itemgetter(*(slot for slot in self.slots if slot is not None))
         self._pack = struct.Struct("=" + "".join("8x" if slot is None else "q" for slot in self.slots) + "3q").pack
 
-    def entry(self, count: int) -> Callable[[bytes], int]:
-        """A ctypes function, which is compiled when it is first wanted."""
-        from .compiler import compile_kernel
+    def entry(self, count: int) -> Callable[[bytes], int] | None:
+        """A ctypes function, which is compiled when it is first wanted. None if the process may no longer do that."""
+        from .compiler import can_execute, compile_kernel
 
+        if not can_execute():
+            return None
         return self._entries.setdefault(
             row_count(count), compile_kernel(self.kernel, row_count(count * self.strip_rows_each))
         )
@@ -58,14 +60,12 @@ class Program:
         del leading[self.fixed]
         if (count := prod(leading)) not in self.counts:
             return self.otherwise(tensors)
+        if (entry := self._entries.get(count if count <= DIRECT_ROWS else PANEL) or self.entry(count)) is None:
+            return self.otherwise(tensors)
         lhs, shape, dtype = tensors[0], (*leading, *self.out_shape), self.out_dtype
         # A keyword doubles its time.
         out = new_empty(lhs, *shape) if shape and lhs.dtype is dtype else new_empty(lhs, shape, dtype=dtype)
-        addresses = [*map(_data_ptr, self._pick(tensors))]
-        if 0 in addresses:
-            name = [name for name, slot in zip(INPUTS, self.slots, strict=True) if slot is not None][addresses.index(0)]
-            raise InvalidInputError(f"{name} has no memory, as its storage was freed; expected a tensor with data")
-        entry = self._entries.get(count if count <= DIRECT_ROWS else PANEL) or self.entry(count)
+        addresses = map(_data_ptr, self._pick(tensors))
         status = entry(self._pack(*addresses, _data_ptr(out), count * self.rows_each, threads.lost) + self.constants)
         return self._recompute_nonfinite(out, status, tensors) if status else out
 

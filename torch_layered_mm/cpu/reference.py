@@ -1,4 +1,4 @@
-"""The operator in PyTorch operations. An operand that must be unpacked or widened is converted a slab at a time."""
+"""The operator in PyTorch operations, on any device. An operand is unpacked or widened a slab at a time."""
 
 import itertools
 import math
@@ -31,20 +31,32 @@ def is_linear(call: Call, checked: CheckedCall, in_own_dtype: bool) -> bool:
 
 def linear(lhs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """None where PyTorch's settings would round the operands."""
-    is_rounded = torch.is_autocast_enabled("cpu") or (lhs.dtype == torch.float32 and _narrows_float32())
+    is_rounded = _is_autocast(lhs) or (lhs.dtype == torch.float32 and _narrows_float32(lhs))
     return None if is_rounded else F.linear(lhs, weight, bias).contiguous()
 
 
 def run(call: Call, checked: CheckedCall, in_own_dtype: bool = False) -> Tensor:
     """Computes a checked call. `in_own_dtype` is for each product of a grouped one."""
-    if torch.is_autocast_enabled("cpu"):
-        with torch.autocast("cpu", enabled=False):
+    if _is_autocast(lhs := call.lhs.data):
+        with torch.autocast(lhs.device.type, enabled=False):
             return run(call, checked, in_own_dtype)
     if 0 in checked.out_shape:
-        return call.lhs.data.new_empty(checked.out_shape, dtype=checked.out_dtype)
+        return lhs.new_empty(checked.out_shape, dtype=checked.out_dtype)
+    if goes_to_the_cpu(call, checked):
+        return run(call.with_arguments(**{name: x.cpu() for name, x in call.given().items()}), checked).to(lhs.device)
     if call.ids is not None:
         return _by_experts(call, call.ids, checked, in_own_dtype)
     return finish(_product(call, checked), call, checked)
+
+
+def goes_to_the_cpu(call: Call, checked: CheckedCall) -> bool:
+    """Other devices may have neither a product of integers nor float64, in which it would be exact."""
+    return not checked.sum_dtype.is_floating_point and call.lhs.data.device.type not in ("cpu", "cuda", "meta")
+
+
+def _is_autocast(x: Tensor) -> bool:
+    device = "cpu" if x.is_cpu else x.device.type  # which is slow to ask
+    return (x.is_cpu or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
 
 
 def _by_experts(call: Call, ids: Tensor, checked: CheckedCall, in_own_dtype: bool) -> Tensor:
@@ -145,12 +157,12 @@ def _product(call: Call, checked: CheckedCall) -> Tensor:
 def _arithmetic_dtype(call: Call, sum_dtype: torch.dtype) -> torch.dtype:
     if sum_dtype == torch.int32 and call.lhs.data.itemsize <= 2:
         return torch.float64  # exact for a slab's sums, and unlike integers it goes to BLAS
-    return torch.float64 if sum_dtype == torch.float32 and _narrows_float32() else sum_dtype
+    return torch.float64 if sum_dtype == torch.float32 and _narrows_float32(call.lhs.data) else sum_dtype
 
 
-def _narrows_float32() -> bool:
-    """Whether oneDNN would round float32 operands to bfloat16 or TF32."""
-    return torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")  # type: ignore[attr-defined]
+def _narrows_float32(x: Tensor) -> bool:
+    """Whether oneDNN would round float32 operands to bfloat16 or TF32 on the CPU."""
+    return x.is_cpu and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 def _multiply(lhs: Tensor, rhs: Tensor) -> Tensor:

@@ -8,13 +8,17 @@ from torch import Tensor
 
 from ..call.call import SCHEME_ARGUMENTS, SIDES
 from ..quant.dtypes import FLOATS, INTEGERS
+from ..quant.storage import check_storage
 from .gradients.value_grads import without_precision
 from .library import GATHER_MM, MM, library
 
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)  # PyTorch's autocast leaves float64 alone too
 
 
 def _autocast(operator: Any, device_type: str, lhs: Tensor, rhs: Tensor, *rest: Any, **options: Any) -> Tensor:
+    check_storage("lhs", lhs)  # the cast reads them first
+    check_storage("rhs", rhs)
     dtype = torch.get_autocast_dtype(device_type)
     dense = [x.dtype for x, side in zip((lhs, rhs), SIDES, strict=True) if options.get(SCHEME_ARGUMENTS[side]) is None]
     if torch.float32 in dense:
@@ -31,5 +35,5 @@ def _autocast(operator: Any, device_type: str, lhs: Tensor, rhs: Tensor, *rest: 
 
 
 for _operator in (MM, GATHER_MM):
-    library.impl(_operator, functools.partial(_autocast, _operator, "cpu"), "AutocastCPU")
-    library.impl(_operator, functools.partial(_autocast, _operator, "cuda"), "AutocastCUDA")
+    for _device in AUTOCAST_DEVICES:
+        library.impl(_operator, functools.partial(_autocast, _operator, _device), f"Autocast{_device.upper()}")

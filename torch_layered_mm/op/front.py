@@ -95,7 +95,8 @@ def gather_mm(
 
 def _run(work: str, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
     lhs, at = tensors[0], _ALPHA[work]
-    if type(tensors[at]) in (int, float) and type(lhs) is Tensor and lhs.dtype in FLOATS and options[0] is None:
+    is_plain = type(tensors[at]) in (int, float) and type(lhs) is Tensor and not lhs.is_nested
+    if is_plain and lhs.dtype in FLOATS and options[0] is None:
         tensors = (*tensors[:at], lhs.new_full((), tensors[at], dtype=wide(lhs.dtype)), *tensors[at + 1 :])
     if (result := shortcut(work, list(tensors), options)) is not None:
         return result

@@ -10,6 +10,7 @@ from .. import backends
 from ..call.call import call_of
 from ..call.checks import check
 from .cache_key import enter_cache_key
+from .nested import refuse_nested
 
 # Exported programs store arguments by name and leave defaults out, so this may only grow, by arguments with defaults.
 SCHEMA = (
@@ -37,6 +38,7 @@ def _define(schema: str) -> Any:
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     library.impl(name, functools.partial(backends.execute, name), "CompositeExplicitAutograd")
     torch.library.register_fake(f"layered::{name}", functools.partial(_fake, name), lib=library)
+    refuse_nested(library, name)
     return getattr(torch.ops.layered, name).default
 
 

@@ -9,12 +9,12 @@ import torch
 
 from ..call.activations import sums_per_output
 from ..call.call import OPERAND_TENSORS, SIDES, SLOTS, TERMS
-from ..errors import InvalidInputError
+from ..call.checks import MAX_EXTENT as MAX_EXTENT
+from ..call.checks import check_extents
 from ..quant.dtypes import dtype_name
 from ..quant.formats import Format
 from ..quant.scales import SCALE_KINDS, ScaleKind
 
-MAX_EXTENT = 2**31 - 2**21  # indices are 32-bit, and the last K slice may reach 2**20 past the end
 ALIGNMENT = 16
 
 
@@ -133,9 +133,7 @@ class Problem:
     grouping: Grouping | None = None
 
     def __post_init__(self) -> None:
-        for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("the number of batches", self.batches)):
-            if size > MAX_EXTENT:
-                raise InvalidInputError(f"lhs and rhs: {name} is {size}; the kernels expect at most {MAX_EXTENT}")
+        check_extents(self.m, self.n, self.k, self.batches)
 
     @property
     def batches(self) -> int:

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..call.call import KEYWORDS, OPERAND_TENSORS, PART_ARGUMENTS, PRODUCTS, Call, call_of
 from ..call.checks import MAX_RANK
 from ..quant.scheme import Scheme
+from ..quant.storage import DEVICES, span
 from ..torch_private import tensor_guard
 from .problem import MAX_EXTENT
 
@@ -115,10 +116,12 @@ def _with_rows(work: str, tensors: list[Any], options: tuple[Any, ...], on_card:
     leading, positions, other_order = lhs.dim() - 1, [0, 1] if work == "outer_sums" else [0], "rows"
     if work in PRODUCTS and options[0] is not None and not Scheme.parse(options[0], "lhs_scheme").scales_each_row:
         return 0, {}
+    if count_rows(work, tensors) > MAX_EXTENT:
+        return 0, {}
     if work == "mm":
         is_weight = options[0] is not None and options[1] is None
         has_own_rows = leading > 0 and all(tensors[at].dim() > 1 for at in lhs_parts[:1])
-        if tensors[1].dim() != 2 or is_weight or not has_own_rows or count_rows(work, tensors) > MAX_EXTENT:
+        if tensors[1].dim() != 2 or is_weight or not has_own_rows:
             return 0, {}
         positions = [at for at, x in enumerate(tensors) if x is not None and x.dim() > 1 and at not in _OF_RHS[work]]
         other_order = "columns" if on_card else "any"
@@ -140,7 +143,10 @@ def _with_rows(work: str, tensors: list[Any], options: tuple[Any, ...], on_card:
 
 
 def guard_of(signature: Signature, tensors: Sequence[Any]) -> Callable[[Sequence[Tensor]], bool]:
-    """A quick test that other tensors, less those that are None, are as the signature describes these."""
+    """A quick test that other tensors, less those that are None, are as the signature describes these.
+
+    It also fails for too many rows and for a freed storage, so that the full checks see those.
+    """
     given = [position for position, x in enumerate(tensors) if x is not None]
     leading = len(signature.leading_sizes(tensors))
     are_alike = tensor_guard(
@@ -148,17 +154,36 @@ def guard_of(signature: Signature, tensors: Sequence[Any]) -> Callable[[Sequence
     )
     specs: Any = signature.tensors
     orders = [(given.index(at), _ORDERS[specs[at].strides]) for at in signature.with_rows]
-    if len(orders) < 2:
-        return lambda given: are_alike(*given) and (not orders or given[orders[0][0]].is_contiguous())
-    (first, _), *others = orders
+    first: Any = orders[0][0] if orders else None
+    others = orders[1:]
+    most = 0 if first is None else MAX_EXTENT * _bytes_a_row(signature)
+    # What each needs of its storage. Rows that leave no gaps span their own bytes, which is quicker to ask.
+    needs = [
+        (place, tensors[at].itemsize, 0 if at in signature.with_rows else span(tensors[at]), specs[at].strides == "any")
+        for place, at in enumerate(given)
+        if tensors[at].device.type in DEVICES
+    ]
 
     def guard(given: Sequence[Tensor]) -> bool:
-        if not are_alike(*given) or not given[first].is_contiguous():
+        if not are_alike(*given):
             return False
-        sizes = [*given[first].shape][:leading]
-        for at, is_in_order in others:  # noqa: SIM110  (a generator would double its time)
-            if [*given[at].shape][:leading] != sizes or not is_in_order(given[at]):
+        if first is not None and (not given[first].is_contiguous() or given[first].nbytes > most):
+            return False
+        if others:
+            sizes = [*given[first].shape][:leading]
+            for at, is_in_order in others:
+                if [*given[at].shape][:leading] != sizes or not is_in_order(given[at]):
+                    return False
+        for at, size, fixed, has_gaps in needs:
+            x = given[at]
+            if x.untyped_storage().nbytes() < x.storage_offset() * size + (span(x) if has_gaps else fixed or x.nbytes):
                 return False
         return True
 
     return guard
+
+
+def _bytes_a_row(signature: Signature) -> int:
+    """Of the first tensor with rows. In a grouped product each id is a row of the output."""
+    spec: Any = signature.tensors[signature.with_rows[0]]
+    return spec.dtype.itemsize * (1 if signature.work == "gather_mm" else math.prod(spec.shape))

@@ -15,6 +15,7 @@ from .operand import Operand
 from .packing import pack, unpack
 from .part_table import OPERAND_PARTS, PARTS
 from .scheme import Scheme
+from .storage import check_storage
 from .windows import Window, broadcast, slab_size, whole, windows
 
 
@@ -238,6 +239,8 @@ class Parts(NamedTuple):
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         """The values, computed in float32 or better and rounded once."""
+        for name, part in self.tensors.items():
+            check_storage(name, part)
         if self.k_dim == -2:
             return self.transposed().dense(dtype).mT.contiguous()
         if self.rank == 1:
@@ -274,4 +277,6 @@ def same_values(first: Tensor | None, second: Tensor | None) -> bool:
         return True
     if first is None or second is None or first.is_meta or is_tracing():
         return False
-    return first.shape == second.shape and torch.equal(first.double(), second.double())
+    has_floats = first.is_floating_point() or second.is_floating_point()
+    dtype = wide(first.dtype, second.dtype) if has_floats else torch.int64  # MPS has no float64
+    return first.shape == second.shape and torch.equal(first.to(dtype), second.to(dtype))

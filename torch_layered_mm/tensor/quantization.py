@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..call.checks import MAX_RANK
+from ..call.checks import MAX_RANK, nested_error
 from ..errors import InvalidInputError
 from ..op.library import library
+from ..op.nested import refuse_nested
 from ..quant.dtypes import wide
 from ..quant.encode import allocate, encode
 from ..quant.parts import Parts, refusal
 from ..quant.recipe import Recipe
 from ..quant.scales import SCALE_KINDS, decode_scale
 from ..quant.scheme import Scheme, format_of
+from ..quant.storage import check_storage
 from ..torch_private import is_exporting
 from .subclass import QuantizedTensor, checked_dim, wrap
 
@@ -76,10 +78,13 @@ def quantize(
 
 def quantize_input(x: Tensor, scheme: str) -> Tensor:
     """For a layer, whose rows are tokens: none gets another's NaN, nor a global scale that depends on another."""
+    if x.is_nested:
+        raise nested_error("input")
     if "-" not in scheme:  # a preset. A tracer can't follow `Scheme.parse`
         return _quantized(torch.ops.layered._quantize_by_rows.default, x, scheme, -1)
     factor = None
     if not scheme.endswith("-channel") and "-g" not in scheme:
+        check_storage("x", x)
         is_finite = x.isfinite().all(-1, keepdim=True)
         x, factor = torch.where(is_finite, x, 0), torch.where(is_finite, 1.0, torch.nan)
     return _quantized(torch.ops.layered.quantize.default, x, scheme, -1, factor, check=False, scale_dtype=torch.float32)
@@ -111,6 +116,7 @@ def _wrap(*arguments: Any) -> QuantizedTensor:
 
 def quantize_weight(name: str, weight: Tensor, recipe: Recipe, dim: int = -1) -> QuantizedTensor:
     """`quantize` for a model's matrix, whose name an error then gives."""
+    check_storage(name, weight)
     rows = weight.detach() if dim == -1 else weight.detach().mT
     recipe = recipe.checked_for(rows, name)
     parts = allocate(rows, recipe) if rows.is_meta else checked_finite(name, rows, encode(rows, recipe))
@@ -122,6 +128,7 @@ def _recipe(x: Tensor, scheme: str, check: bool, store: torch.dtype | None = Non
 
 
 def _real(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
+    check_storage("x", x)
     recipe = _recipe(x, scheme, check, **options)
     encoded = (None if check or recipe.search else _by_kernel(x, recipe)) or encode(x, recipe)
     return list((checked_finite("x", x, encoded) if check else encoded).tensors.values())
@@ -161,4 +168,5 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 for _name, _options in _OPTIONS.items():
     library.impl(_name, functools.partial(_real, **_options), "CompositeExplicitAutograd")
     library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    refuse_nested(library, _name)
     torch.library.register_fake(f"layered::{_name}", functools.partial(_fake, **_options), lib=library)

@@ -16,6 +16,7 @@ from ..quant.part_table import FACTORS, PARTS
 from ..quant.parts import Parts
 from ..quant.scales import as_stored
 from ..quant.scheme import Scheme
+from ..quant.storage import check_storage
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapper_subclass
 from ..version import __version__
 
@@ -225,6 +226,7 @@ def with_alpha(factor: Tensor, alpha: Tensor | None) -> Tensor:
     """The alpha that applies a global scale too."""
     if alpha is None:
         return factor
+    check_storage("alpha", alpha)
     dtype = wide(alpha.dtype, factor.dtype)
     return alpha.to(dtype) * factor.to(dtype)
 

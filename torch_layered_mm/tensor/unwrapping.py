@@ -8,11 +8,13 @@ from torch import Tensor
 from ..call.activations import check_activation, sums_per_output
 from ..call.call import OTHER, PART_ARGUMENTS, SCHEME_ARGUMENTS, SIDES, SLOTS, TERMS, Call, k_dim_of
 from ..errors import InvalidInputError
+from ..op.autocast import AUTOCAST_DEVICES
 from ..quant.dtypes import FLOATS, wide
 from ..quant.operand import Operand
 from ..quant.part_table import OPERAND_PARTS
 from ..quant.parts import Parts, other_dim, refusal
 from ..quant.scales import decode_scale
+from ..quant.storage import check_storage
 from .subclass import QuantizedTensor, parts_of, with_alpha
 
 Unsorted = list[tuple[int, Tensor]]  # the dimensions of a result that come out in a stored order, each with that order
@@ -20,6 +22,7 @@ Unsorted = list[tuple[int, Tensor]]  # the dimensions of a result that come out 
 
 def unwrap(call: Call) -> tuple[Call, Unsorted]:
     for name, tensor in call.given().items():
+        check_storage(name, tensor)  # a stored order reads it before the operator does
         if isinstance(tensor, QuantizedTensor) and name not in SIDES:
             raise refusal(f"only lhs and rhs may be quantized, and {name} is")
     sides = [side for side in SIDES if isinstance(call.tensor(side), QuantizedTensor)]
@@ -49,7 +52,7 @@ def unwrap(call: Call) -> tuple[Call, Unsorted]:
 def out_dtype_of(x: QuantizedTensor) -> torch.dtype:
     """Of a product in which no dense float takes part. Autocast treats it as the dense tensor that it stands for."""
     device = x.codes.device.type
-    is_cast = device in ("cpu", "cuda") and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    is_cast = device in AUTOCAST_DEVICES and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else x.dtype
 
 

@@ -28,7 +28,10 @@ def launcher_for(device: torch.device, backend: str) -> "Launcher":
     if backend in ("interpreter", "reference") and device.type != "cpu":
         raise InvalidInputError(f"lhs is on device {device}; the {backend} backend expects CPU tensors")
     if device.type not in ("cpu", "cuda"):
-        raise UnavailableError(f"lhs is on device {device}; the kernels run on NVIDIA and AMD GPUs")
+        raise UnavailableError(
+            f"lhs is on device {device}; Triton's kernels run on NVIDIA and AMD GPUs. Under the backend auto, "
+            "PyTorch's operations multiply there"
+        )
     _drivers()
     from . import launching
 
