@@ -41,7 +41,8 @@ def test_it_shows_the_layers_the_grid_the_losers_and_the_machine_code(weight):
         ({"lhs": meta(8, 1025)[:, :1024]}, "no 16-byte loads"),
     ],
 )
-def test_notes(changes, note):
+def test_notes(changes, note, monkeypatch):
+    monkeypatch.setattr("torch_layered_mm.gpu.target.device._installed_triton", lambda: (3, 8))  # which unpacks sooner
     usual = {"lhs": meta(8, 1024), "rhs": meta(1024, 512, dtype=torch.uint8).T, "rhs_scale": meta(8, 1024)}
     assert note in str(lmm.explain(**usual | changes, rhs_scheme="int4-g128", gpu="h100"))
 

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import torch_layered_mm as lmm
 from tests.hf.gguf_models import tiny, write
@@ -50,10 +51,11 @@ def check(folder, dense, metadata):
             {"layer_types": [FULL, FULL], "rope_parameters": ropes(YARN)},
             {"attention.sliding_window": None, **YARN_KEYS},
         ),
-        (
+        pytest.param(
             "gemma3_text",
             {"layer_types": [SLIDING, FULL], "rope_parameters": ropes(YARN)},
             {"attention.sliding_window_pattern": 2, **YARN_KEYS},
+            marks=pytest.mark.skipif(transformers.__version__.startswith("5.0."), reason="it has no such config"),
         ),
         (
             "qwen3",
