@@ -59,7 +59,7 @@ def test_merging_and_unmerging_changes_nothing():
 def test_quantizing_a_merged_model_again_keeps_what_was_learnt(scheme):
     packed = twins(functools.partial(llama, hidden_size=64, intermediate_size=64), scheme)[0]
     before = logits(packed)
-    merged = trained(with_lora(packed), rate=0.1).merge_and_unload()
+    merged = trained(with_lora(packed), rate=0.05).merge_and_unload()
     want = logits(merged)
     with pytest.warns(UserWarning, match="just off the grid"):
         report = lmm.quantize_model(merged, scheme)

@@ -71,6 +71,15 @@ def test_a_fused_model_reloads(tmp_path):
         assert torch.equal(logits(other), logits(model))
 
 
+def test_a_checkpoint_of_format_version_3_loads():
+    folder = SAMPLES / "version3"
+    expected = torch.tensor(json.loads((folder / "logits.json").read_text()))
+    for model in reloaded(folder):
+        assert_close(logits(model)[0, -1], expected, 1e-4)
+        assert model.model.layers[0].mlp.down_proj.calibration["input_scale"].tolist() == [0.25]
+        assert model.kv_cache_scheme["num_bits"] == 8
+
+
 def test_a_checkpoint_of_format_version_1_loads():
     folder = SAMPLES / "version1"
     expected = torch.tensor(json.loads((folder / "logits.json").read_text()))

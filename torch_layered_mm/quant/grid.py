@@ -11,7 +11,7 @@ from .parts import Parts
 from .scales import decode_scale
 from .windows import Runs, windows
 
-SAMPLE, RUN = 2**14, 32  # values that are looked at, and that are judged together
+SAMPLE, RUN = 2**14, 16  # values that are looked at, and that are judged together
 
 
 def lies_just_off(x: Tensor, parts: Parts) -> bool:
@@ -37,4 +37,4 @@ def lies_just_off(x: Tensor, parts: Parts) -> bool:
     is_lesser = sizes < sizes.amax(1, keepdim=True)  # a block's largest value lies on the grid by design
     is_near = (errors * is_lesser).norm(dim=1) < 0.5 * (usual * is_lesser).norm(dim=1)
     # Scales that a search once found are not all found again, so a share of the runs decides.
-    return bool(is_near.sum() > 0.2 * is_used.sum()) and bool(is_on.sum() <= 0.02 * is_used.sum())
+    return bool(is_near.sum() > 1 + 0.2 * is_used.sum()) and bool(is_on.sum() <= 0.02 * is_used.sum())
