@@ -29,7 +29,8 @@ def test_every_file_but_the_weights_is_carried_over(dense, tmp_path):
     for name in (*kept, "pytorch_model.bin", "onnx/model.onnx", ".git/HEAD"):
         (dense / name).parent.mkdir(exist_ok=True)
         (dense / name).write_text(name)
-    assert run(dense, out := tmp_path / "out", *SCHEME) == 0
+    out = tmp_path / "out"
+    assert run(dense, out, *SCHEME) == 0
     written = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
     assert written == {*kept, "config.json", "generation_config.json", "model.safetensors"}
     assert all((out / name).read_text() == name for name in kept)
@@ -52,7 +53,8 @@ def test_a_request_that_can_t_be_honoured_is_refused(options, message, dense, tm
 
 
 def test_a_quantized_model_is_converted_and_never_rounded_again(dense, tmp_path, capsys):
-    assert run(dense, first := tmp_path / "first", *SCHEME) == 0
+    first = tmp_path / "first"
+    assert run(dense, first, *SCHEME) == 0
     assert run(first, tmp_path / "second", "--scheme", "nf4-g16") == 2
     assert "in int4-g16 already" in capsys.readouterr().err
     assert run(first, tmp_path / "second", "--format", "compressed-tensors") == 0

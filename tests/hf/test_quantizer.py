@@ -71,6 +71,22 @@ def test_a_fused_model_reloads(tmp_path):
         assert torch.equal(logits(other), logits(model))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import torch_layered_mm as lmm",
+        "import torch_layered_mm.hf, torch_layered_mm as lmm",
+        "import torch_layered_mm as lmm; from transformers import LlamaModel",
+        "from transformers import LlamaModel; import torch_layered_mm as lmm",
+    ],
+)
+def test_a_checkpoint_loads_whatever_is_imported_first(imports):
+    code = f"import sys; {imports}; print(lmm.load_pretrained(sys.argv[1]).lm_head.weight.scheme)"
+    result = subprocess.run([sys.executable, "-c", code, SAMPLES / "version3"], capture_output=True, text=True)
+    assert result.stdout == "uint4-g16\n" and "can't work" not in result.stderr
+
+
 def test_a_checkpoint_of_format_version_3_loads():
     folder = SAMPLES / "version3"
     expected = torch.tensor(json.loads((folder / "logits.json").read_text()))
