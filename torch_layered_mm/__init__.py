@@ -6,7 +6,7 @@ from .call.strategy import Strategy
 from .errors import InvalidConfigError, InvalidInputError, LayeredError, LineSizeError, UnavailableError
 from .explaining import explain
 from .gpu.virtual import VirtualInput, VirtualOutput
-from .models import dequantize_model, export_pretrained, fuse_swiglu, load_pretrained, quantize_model
+from .models import dequantize_model, export_pretrained, fuse_swiglu, load_pretrained, quantize_model, replay
 from .nn import Linear
 from .op import gather_mm, mm
 from .quant.scheme import Scheme
@@ -40,6 +40,7 @@ __all__ = [
     "mm",
     "quantize",
     "quantize_model",
+    "replay",
     "tune",
     "warmup",
 ]

@@ -18,6 +18,7 @@ from .nn.restore import restore_model
 from .nn.swiglu import fuse_mlps
 from .nn.weights import select
 from .quant.scheme import Scheme
+from .replaying.handle import Handle, Replacements, replacements_of
 
 
 def quantize_model(
@@ -105,6 +106,27 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> n
             files. The others, such as `dtype`, `device_map` and the config's own fields, are `from_pretrained`'s.
     """
     return from_hf("load_pretrained", "loader").load(name_or_folder, options)
+
+
+def replay(model: nn.Module) -> Handle:
+    """Makes repeated calls of a model on the CPU run without its Python, in place. `generate` needs no further option.
+
+    The model gives what it would give without it, whatever is changed afterwards.
+
+    Args:
+        model: any module. A second call for the same one starts afresh.
+    """
+    devices = {x.device.type for x in (*_checked(model).parameters(), *model.buffers())} - {"cpu"}
+    if devices:
+        return Handle([], f"the model is on {', '.join(sorted(devices))}, and only the CPU's calls are replayed")
+    hf = from_hf("replay", "replay") if f"{__package__}.hf" in sys.modules else None
+    names, installed = {module: name for name, module in model.named_modules()}, []
+    for module in dict.fromkeys([model, *(hf.entrances(model) if hf else ())]):
+        if earlier := replacements_of(module):
+            earlier.remove()
+        installed.append(replacements := Replacements(module, names[module] or type(module).__name__))
+        hf.install(replacements) if hf else replacements.put("forward", replacements.replayer)
+    return Handle(installed)
 
 
 def from_hf(user: str, module: str) -> Any:

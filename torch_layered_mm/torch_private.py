@@ -66,6 +66,23 @@ _has_function_mode = _find("torch:_C._is_torch_function_mode_enabled", _SHORTCUT
 _has_profiler = _find("torch:_C._autograd._profiler_enabled", _SHORTCUT)
 _CAN_WATCH = are_present(_included_keys, _TensorGuards, _has_function_mode, _has_profiler)
 
+# For `replay`. Without them, every call is eager.
+DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", "replay")
+dict_version = _find("torch:_C._dynamo.guards.dict_version", "replay")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+UNREAD_BY_FORWARD = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name} - {*HOOKS}
+
+
+def can_record() -> bool:
+    return _CAN_RECORD
+
+
+def global_hooks() -> list[dict[int, Any]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS]
+
+
+_CAN_RECORD = are_present(DispatchMode, dict_version)
+
 
 def key_set(*names: str) -> Any:
     keys = [torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names]  # type: ignore[attr-defined]

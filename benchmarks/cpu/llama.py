@@ -10,11 +10,14 @@ import llama_cpp
 import numpy as np
 import torch
 
-CONTEXT = 256
+CONTEXT = 512
 
 
-def write_gguf(model: Any, path: Path, kind: str = "Q4_0") -> None:
-    """Every matrix gets that type, the embedding too. Q4_0 has the bits of int4-g32. There is no tokenizer."""
+def write_gguf(model: Any, path: Path, kind: str = "Q4_0", embedding: str | None = None) -> None:
+    """Every matrix gets that type, but for the embedding and the head if they have their own.
+
+    Q4_0 has the bits of int4-g32. There is no tokenizer.
+    """
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -26,15 +29,13 @@ def write_gguf(model: Any, path: Path, kind: str = "Q4_0") -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    names, type_ = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
-        gguf.GGMLQuantizationType[kind],
-    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # ggml's rotary pairs are neighbours
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         values, target = weight.detach().float().numpy(), names.get_name(name, (".weight",))
         if weight.dim() == 2:
+            type_ = gguf.GGMLQuantizationType[kind if target.startswith("blk") else embedding or kind]
             writer.add_tensor(target, gguf.quantize(values, type_), raw_dtype=type_)
         else:
             writer.add_tensor(target, values)
@@ -44,14 +45,16 @@ def write_gguf(model: Any, path: Path, kind: str = "Q4_0") -> None:
     writer.close()
 
 
-def decoder(path: Path, vocabulary: int) -> Callable[[torch.Tensor], torch.Tensor]:
+def decoder(path: Path, vocabulary: int) -> Callable[..., torch.Tensor]:
     """A function from the next tokens to the last one's logits, on as many threads as PyTorch has."""
     model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
     options = llama_cpp.llama_context_default_params()
     options.n_ctx, options.n_threads, options.n_threads_batch = CONTEXT, *[torch.get_num_threads()] * 2
     context = llama_cpp.llama_init_from_model(model, options)
 
-    def step(tokens: torch.Tensor) -> torch.Tensor:
+    def step(tokens: torch.Tensor, afresh: bool = False) -> torch.Tensor:
+        if afresh:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
         array = (ctypes.c_int32 * tokens.numel())(*tokens.flatten().tolist())
         if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(array, len(array))):
             raise RuntimeError("llama.cpp failed to decode")

@@ -1,5 +1,6 @@
 """The CPU report as tables and a plot."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -74,13 +75,12 @@ def _host(report: Report) -> str:
     )
 
 
-def _model(report: Report) -> str:
-    counts = report["model"]
-    rows = (
-        [name, *(f"{speeds[name]} ({speeds[name] / speeds['float32']:.2f}×)" for speeds in counts.values())]
-        for name in next(iter(counts.values()))
-    )
-    return table(["tokens a second", *(f"{count} thread{'s' if count != '1' else ''}" for count in counts)], rows)
+def _speeds(part: str, unit: str, report: Report) -> str:
+    """The first contender is the peer."""
+    ((threads, columns),) = report[part].items()
+    peer, *_ = names = next(iter(columns.values()))
+    rows = ([name, *(f"{x[name]:g} ({x[name] / x[peer]:.2f}×)" for x in columns.values())] for name in names)
+    return table([f"{unit} a second, {threads} thread{'s' * (threads != '1')}", *columns], rows)
 
 
 def _quality(report: Report) -> str:
@@ -149,7 +149,9 @@ SECTIONS: dict[str, Callable[[Report], str]] = {
     "products": _products,
     "schemes": _schemes,
     "host": _host,
-    "model": _model,
+    "model": functools.partial(_speeds, "model", "tokens"),
+    "large-model": functools.partial(_speeds, "large-model", "tokens"),
+    "encoder": functools.partial(_speeds, "encoder", "calls"),
     "quality": _quality,
     "experts": _experts,
     "gguf-types": _gguf_types,
@@ -182,7 +184,7 @@ def plot(report: Report, path: Path) -> None:
 
 def write(report: Report, docs: Path) -> None:
     """Fills each `<!-- name -->` … `<!-- /name -->` of the pages that the report has figures for."""
-    for page in (docs / "cpu.md", docs / "operator.md"):
+    for page in (docs / "cpu.md", docs / "operator.md", docs / "replay.md"):
         text = page.read_text(encoding="utf-8")
         for name in SECTIONS.keys() & report.keys():
             body = f"{SECTIONS[name](report)}\n\n{_measured_on(report['setup'])}"

@@ -1,4 +1,4 @@
-"""Times the CPU kernels beside ggml, PyTorch and llama.cpp, and writes the figures into the docs.
+"""Times the CPU kernels beside ggml, PyTorch, llama.cpp and ONNX Runtime, and writes the figures into the docs.
 
     make cpu-report [ARGS="--only products --shapes 2048x8192 --out /tmp/cpu.json"]
 
@@ -16,12 +16,12 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-from benchmarks.cpu import experts, ggml, gguf_model, model, page, products
+from benchmarks.cpu import encoder, experts, generating, ggml, gguf_model, model, page, products
 from torch_layered_mm.backends.prepare import on_processor
 from torch_layered_mm.cpu.processor import host
 
 RESULTS = Path(__file__).parents[1] / "results"
-PACKAGES = ("torch", "llvmlite", "llama-cpp-python", "transformers")
+PACKAGES = ("torch", "llvmlite", "llama-cpp-python", "onnxruntime", "transformers")
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
 HEADLINE = [
     "float32 torch", products.READ, "ggml 4", "ggml 8", "int4-g128 int8", "int4-g128 bfloat16", "int4-g128 float32",
@@ -83,7 +83,9 @@ def main() -> None:
         "products": lambda: on_threads(all_shapes, options.threads),
         "schemes": lambda: schemes(options.shapes[0], options.seconds),
         "host": lambda: {"layers": products.tiny_layers(), "compiling": model.seconds_compiling()},
-        "model": lambda: on_threads(model.tokens_a_second, options.threads),
+        "model": lambda: on_threads(generating.small_model, options.threads[-1:]),
+        "large-model": lambda: on_threads(generating.large_model, options.threads[-1:]),
+        "encoder": lambda: on_threads(encoder.measure, options.threads[-1:]),
         "quality": model.divergences,
         "experts": lambda: experts.measure(page.TOKENS, options.threads, 2 * options.seconds),
         "gguf-types": lambda: gguf_types(options.shapes[0], options.seconds),

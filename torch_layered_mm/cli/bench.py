@@ -14,7 +14,7 @@ from ..call.strategy import Strategy
 from ..errors import InvalidInputError
 from ..gpu.runtime.devices import current_gpu
 from ..gpu.tuning.timer import median_seconds
-from ..models import quantize_model
+from ..models import quantize_model, replay
 from ..op.front import mm
 from ..quant.dtypes import dtype_name
 from ..quant.scheme import Scheme
@@ -24,7 +24,7 @@ from ..tuning.cases import Case, parse_shape
 from ..tuning.warming import cases_of
 from ..version import __version__
 from .common import DTYPES, load_model
-from .language import generate, plain_copy, tokenized, with_head
+from .language import generate, plain_copy, tokenized
 
 SUMMARY = "Time each scheme beside plain PyTorch on this GPU or CPU, for shapes or a model."
 
@@ -122,6 +122,7 @@ def _model(
         got = model(text).logits[0].double()
         row = {"work": name, "weight": scheme, "right": _is_close(got, plain_copy(model)(text).logits[0], 0.15)}
         if row["right"]:
+            replay(model)
             rate = generate(model, prompt, tokenizer)[1]
             kl = F.kl_div(got.log_softmax(-1), logits.log_softmax(-1), reduction="batchmean", log_target=True).item()
             row |= {"bytes": size, "tokens_a_second": rate, "speed": rate / peer, "kl": kl}
@@ -130,7 +131,7 @@ def _model(
 
 def _converted(original: Any, scheme: str | None, strategy: str | None) -> tuple[Any, int]:
     model = copy.deepcopy(original)
-    return model, quantize_model(model, scheme, overrides=with_head(model, scheme), strategy=strategy).bytes_after
+    return model, quantize_model(model, scheme, strategy=strategy).bytes_after
 
 
 def _is_close(got: Tensor, want: Tensor, allowed: float = 0.02) -> bool:

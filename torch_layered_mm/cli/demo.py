@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from ..backends import backend
 from ..errors import InvalidInputError, UnavailableError
 from ..explaining import explain
-from ..models import dequantize_model, quantize_model
+from ..models import dequantize_model, quantize_model, replay
 from ..nn import Linear
 from ..op import mm
 from ..tensor import QuantizedTensor, quantize
 from .common import kernel_host, load_model
-from .language import generate, plain_copy, tokenized, with_head
+from .language import generate, plain_copy, tokenized
 
 SUMMARY = "Run a transformer block, or a real model, on the operator, compare with float64, and time it."
 
@@ -81,7 +81,7 @@ def _model(name: str, prompt: str, device: torch.device) -> list[bool]:
     matches = []
     for scheme in (None, "int8-channel", MODEL_SCHEME):
         model = copy.deepcopy(original)
-        report = quantize_model(model, scheme, overrides=with_head(model, scheme))
+        report = quantize_model(model, scheme)
         layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
         on_operator = sum(isinstance(layer, Linear) for layer in layers)
         print(f"\n{scheme or 'dense'}: {on_operator} of {len(layers)} linear layers on the operator, {_memory(report)}")
@@ -90,6 +90,7 @@ def _model(name: str, prompt: str, device: torch.device) -> list[bool]:
         reference = "the original model" if scheme is None else "the model with dequantized weights"
         want = (original if scheme is None else plain_copy(model))(**inputs).logits
         matches.append(_compare(f"logits against {reference}", model(**inputs).logits, want, 1e-4))
+        replay(model)
         text, ours = generate(model, inputs, tokenizer)
         print(f"  {text!r}\n  {ours:.1f} tokens a second, {ours / speed:.2f}x the original's")
     title, layer = next((title, module) for title, module in original.named_modules() if isinstance(module, nn.Linear))
@@ -100,6 +101,7 @@ def _quantized_model(model: Any, tokenizer: Any, inputs: Any) -> list[bool]:
     schemes = Counter(str(weight.scheme) for weight in model.parameters() if isinstance(weight, QuantizedTensor))
     listed = ", ".join(f"{count} in {scheme}" for scheme, count in schemes.most_common())
     print(f"The model as it is stored takes {model.get_memory_footprint() / 2**20:.1f} MiB. Its weights: {listed}")
+    replay(model)
     text, speed = generate(model, inputs, tokenizer)
     print(f"  {text!r}\n  {speed:.1f} tokens a second, in float32 on {model.device}")
     if model.num_parameters() > MAX_COMPARED:

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..models import dequantize_model, from_hf
 
@@ -24,14 +24,14 @@ def tokenized(name: str, prompt: str, device: torch.device) -> tuple[Any, Any]:
 
 
 def generate(model: Any, inputs: Any, tokenizer: Any) -> tuple[str, float]:
-    """The text, and tokens a second from the median token, which leaves out the prompt and any compiling."""
+    """The text, and tokens a second from the median token, which leaves out the prompt, compiling and recording."""
     times = []
 
     def note_time(ids: Tensor, scores: Tensor) -> Tensor:
         times.append(time.perf_counter())
         return scores
 
-    options = {"min_new_tokens": 4, "max_new_tokens": 32, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    options = {"min_new_tokens": 8, "max_new_tokens": 32, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
     tokens = model.generate(**inputs, logits_processor=[note_time], **options)
     text = tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     return text, 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
@@ -40,9 +40,3 @@ def generate(model: Any, inputs: Any, tokenizer: Any) -> tuple[str, float]:
 def plain_copy(model: Any) -> Any:
     """A copy on PyTorch's own linear layers, with dense weights of the same values."""
     return dequantize_model(copy.deepcopy(model))
-
-
-def with_head(model: Any, scheme: str | None) -> dict[str, str | None]:
-    """Overrides that quantize the output layer even if it is tied to the embedding."""
-    head = model.get_output_embeddings()
-    return {name: scheme for name, module in model.named_modules() if module is head and isinstance(head, nn.Linear)}

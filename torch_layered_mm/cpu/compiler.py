@@ -31,7 +31,7 @@ class Function(NamedTuple):
 
     @property
     def name(self) -> str:
-        digest = hashlib.sha256(repr(self.config).encode()).hexdigest()[:24]
+        digest = hashlib.sha256(repr((self.generate.__name__, self.config)).encode()).hexdigest()[:24]
         return f"layered_{self.generate.__module__.rpartition('.')[2].strip('_')}_{digest}"
 
     def parse(self) -> llvm.ModuleRef:

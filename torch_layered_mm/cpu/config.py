@@ -17,7 +17,9 @@ PANEL = 0  # in place of a count of rows: any number of them, against a decoded 
 # A kernel takes one array of int64, with these fields. Strides are in bytes.
 ADDRESSES = (*TENSORS, "out")
 INPUTS = (*TENSORS, "ids")
-CALL_FIELDS = (*INPUTS, "out", "m", "one_thread")
+CALL_FIELDS = (*INPUTS, "out", "m", "share")
+# A share of 0 is the whole, on PyTorch's threads. Any other is `part * PART + parts`, on the calling thread.
+PART = 1 << 16
 PLAN_FIELDS = ("n", "k", "batches", "batch_rank", "rhs_bytes", *(f"{x}_stride{i}" for x in ADDRESSES for i in (0, 1)))
 # Then, for each batch dimension from the innermost: its size, and each tensor's block and stride along it.
 BATCH_FIELDS = ("size", *(f"{x}_{what}" for x in ADDRESSES for what in ("block", "stride")))

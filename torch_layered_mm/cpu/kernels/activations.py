@@ -18,7 +18,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return functools.reduce(lambda total, term: x.b.fma(total, x, term), coefficients[1:], x.b.like(x, coefficients[0]))
 
 
-def _exp_of_negative(x: Value) -> Value:
+def exp_of_negative(x: Value) -> Value:
     """For x up to 0. It is 0 where the result would be subnormal, and at NaN."""
     b = x.b
     exponent = b.math("rint", x * math.log2(math.e))
@@ -27,25 +27,25 @@ def _exp_of_negative(x: Value) -> Value:
     return b.select(exponent >= -126, _polynomial(rest, [1 / math.factorial(n) for n in range(7, -1, -1)]) * power, 0)
 
 
-def _sigmoid(x: Value) -> Value:
-    small = _exp_of_negative(0 - x.b.math("fabs", x))
+def sigmoid(x: Value) -> Value:
+    small = exp_of_negative(0 - x.b.math("fabs", x))
     return x.b.select(x < 0, small, 1) / (1 + small)
 
 
 def _gelu(x: Value) -> Value:
     z = x.b.math("fabs", x) * math.sqrt(0.5)
     t = 1 / x.b.fma(z, 0.5, 1)
-    tail = 0.5 * t * _exp_of_negative(x.b.fma(x * -0.5, x, _polynomial(t, _LOG_ERFC)))
+    tail = 0.5 * t * exp_of_negative(x.b.fma(x * -0.5, x, _polynomial(t, _LOG_ERFC)))
     return x * x.b.select(x < 0, tail, 1 - tail)
 
 
 def _gelu_tanh(x: Value) -> Value:
-    return x * _sigmoid(x * x.b.fma(x * x, 0.044715, 1) * (2 * math.sqrt(2 / math.pi)))
+    return x * sigmoid(x * x.b.fma(x * x, 0.044715, 1) * (2 * math.sqrt(2 / math.pi)))
 
 
 def _swiglu(y: Value) -> Value:
     gate, up = y.pick(range(0, y.count, 2)), y.pick(range(1, y.count, 2))
-    return gate * _sigmoid(gate) * up
+    return gate * sigmoid(gate) * up
 
 
 ON_VECTORS: dict[str | None, Callable[[Value], Value]] = {
@@ -53,6 +53,6 @@ ON_VECTORS: dict[str | None, Callable[[Value], Value]] = {
     "relu": lambda y: y.b.select(y < 0, 0, y),  # keeps NaN
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
-    "silu": lambda y: y * _sigmoid(y),
+    "silu": lambda y: y * sigmoid(y),
     "swiglu": _swiglu,
 }

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ...integers import cdiv
-from ..config import ADDRESSES, BATCH_FIELDS, DEPTH, NO_MEMORY, WeightConfig
+from ..config import ADDRESSES, BATCH_FIELDS, DEPTH, NO_MEMORY, PART, WeightConfig
 from .builder import I32, I64, VOID, Builder, Value
 from .readers import LINE, StageLayout
 from .rows import record_bytes
@@ -42,9 +42,14 @@ def generate(name: str, config: WeightConfig, layers: Layers) -> Builder:
     shared["call"], shared["status"] = call.address, 0
     shared["rows"], shared["strips"], shared["tiles"] = rows, strips, tiles
 
-    units = call["batches"] * strips * tiles
-    grain = b.select(call["one_thread"] > 0, units, cdiv(THREAD_WORK, isa.columns * call["k"] * (rows + 3)))
-    b.call("torch_parallel_for", I32, 0, units, grain, b.address_of(f"{name}_worker"), shared.address)
+    units, share = call["batches"] * strips * tiles, call["share"]
+    with b.when(share.equals(0)):
+        grain = cdiv(THREAD_WORK, isa.columns * call["k"] * (rows + 3))
+        b.call("torch_parallel_for", I32, 0, units, grain, b.address_of(f"{name}_worker"), shared.address)
+    with b.when(share > 0):
+        first, last = (units * (share // PART + end) // (share % PART) for end in (0, 1))
+        with b.when(first < last):
+            b.call(f"{name}_worker", I64, first, last, shared.address)
     b.finish(shared["status"])
     return b
 

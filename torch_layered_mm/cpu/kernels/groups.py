@@ -36,7 +36,7 @@ def generate(name: str, config: WeightConfig, layers: Layers, tallest: int, ids_
         _sort(call, call["ids"], ids_dtype, ends, order)
         cost = _cut_into_strips(shared, ends, config, tallest)
         with b.when(cost > 0):
-            grain = b.select(call["one_thread"] > 0, cost, cdiv(THREAD_WORK, width * call["k"]))
+            grain = b.select(call["share"] > 0, cost, cdiv(THREAD_WORK, width * call["k"]))
             b.call("torch_parallel_for", I32, 0, cost, grain, b.address_of(f"{name}_worker"), shared.address)
         b.call("free", VOID, ends)
     b.finish(shared["status"])
