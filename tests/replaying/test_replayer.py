@@ -7,6 +7,7 @@ import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -124,6 +125,14 @@ def test_a_copy_is_a_plain_module_of_its_own(duplicate):
     torch.testing.assert_close(other(X), 3 * model(X))
 
 
+def test_a_forward_of_the_module_s_own_is_watched():
+    model, gains = Model(), [1.0]
+    model.forward = lambda x: x * gains[0]
+    warmed(model, X)
+    gains[0] = 2.0
+    assert torch.equal(model(X), 2 * X)
+
+
 def test_removing_gives_the_module_back():
     model = Model()
     model.forward = own = lambda x: x + 1
@@ -150,6 +159,7 @@ def test_a_module_that_changes_itself_stays_eager():
     [
         (lambda x: x * x.tolist()[0][1], "tolist"),
         (lambda x: torch.from_numpy(x.numpy() * 2), "numpy"),
+        (lambda x: x * torch.from_numpy(np.ones(32, "float32")).add_(1), "NumPy array"),
         (lambda x: torch.tensor([x[0, 1]]), "tensor brings"),
         (lambda x: x[x > 0], "shape of aten.index"),
         (lambda x: x * random.random(), "generator of Python's"),

@@ -22,6 +22,7 @@ from .language import generate, plain_copy, tokenized
 SUMMARY = "Run a transformer block, or a real model, on the operator, compare with float64, and time it."
 
 SCHEME, MODEL_SCHEME = "int4-g128", "int4-g32"
+WITH_INT16 = 2e-3  # of the largest value. Each quantized layer rounds its input to 2**-15 of a group's largest
 MAX_COMPARED = 10**9  # weights
 
 
@@ -66,7 +67,7 @@ def _block(device: torch.device) -> list[bool]:
         want = plain_copy(block).double()(x.double())
         print(f"\n{scheme or 'dense'}: {_memory(report)}")
         for mode, model in (("eager", block), ("compiled", torch.compile(block, fullgraph=True))):
-            matches.append(_compare(mode, model(x), want, 1e-5))
+            matches.append(_compare(mode, model(x), want, WITH_INT16 if scheme else 1e-5))
     return matches + _cpu_kernels() + _kernels("its first layer", original.qkv.weight)
 
 
@@ -89,7 +90,9 @@ def _model(name: str, prompt: str, device: torch.device) -> list[bool]:
             print(f"  one token runs on {_runs_on(torch.ones(1, layers[0].in_features), layers[0].weight.T)}")
         reference = "the original model" if scheme is None else "the model with dequantized weights"
         want = (original if scheme is None else plain_copy(model))(**inputs).logits
-        matches.append(_compare(f"logits against {reference}", model(**inputs).logits, want, 1e-4))
+        matches.append(
+            _compare(f"logits against {reference}", model(**inputs).logits, want, WITH_INT16 if scheme else 1e-4)
+        )
         replay(model)
         text, ours = generate(model, inputs, tokenizer)
         print(f"  {text!r}\n  {ours:.1f} tokens a second, {ours / speed:.2f}x the original's")
@@ -108,7 +111,7 @@ def _quantized_model(model: Any, tokenizer: Any, inputs: Any) -> list[bool]:
         print("  It is too large to compare with a dense copy.")
         return []
     want = plain_copy(model)(**inputs).logits
-    return [_compare("logits against the model with dequantized weights", model(**inputs).logits, want, 1e-4)]
+    return [_compare("logits against the model with dequantized weights", model(**inputs).logits, want, WITH_INT16)]
 
 
 def _runs_on(lhs: Tensor, rhs: Tensor) -> str:

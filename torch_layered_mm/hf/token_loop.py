@@ -25,7 +25,6 @@ _UNDERSTOOD = {
     "streamer",
     "logits_processor",
     "stopping_criteria",
-    "tokenizer",
 }
 
 

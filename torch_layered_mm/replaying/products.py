@@ -17,6 +17,7 @@ from .kernels.nest import FLOATS
 from .launches import Launch, Setting, address_of, compiled
 from .steps import Step
 
+MAX_JOINED = 4
 _ON_A_KERNEL = "auto:batch_invariant"  # which leaves no size to PyTorch
 
 
@@ -39,6 +40,8 @@ def product(name: str, step: Step) -> list[Launch]:
         return []
     m, constants = count * program.rows_each, array.array("q", program.constants)
     words: list[Any] = [0 if slot is None else places[slot] for slot in program.slots]
+    if len(words) + 3 + len(constants) > runner.MAX_WORDS // MAX_JOINED - 3:  # with many batch dimensions
+        return []
     work = constants[0] * constants[1] * (m + 3) if name == "mm" and m <= DIRECT_ROWS else 0
     return [Launch(address_of(entry), [*words, out, m, Setting.ONE_THREAD, *constants], True, work)]
 

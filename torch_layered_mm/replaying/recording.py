@@ -57,10 +57,12 @@ class Recorder(DispatchMode):
             with self:
                 if (out := operator.decompose(*args, **kwargs)) is not NotImplemented:
                     return out
-        if operator is aten.lift_fresh.default:  # `torch.tensor(...)`, which each call makes anew
+        if operator is aten.lift_fresh.default and not args[0].untyped_storage().resizable():
+            self.refusal = "it makes a tensor of a NumPy array"
+        elif operator is aten.lift_fresh.default:  # `torch.tensor(...)`, which each call makes anew
             self._known.add(self.place(args[0]).storage)
             operator = aten.clone.default
-        self.refusal = self._objection(operator, args)
+        self.refusal = self.refusal or self._objection(operator, args)
         if operator.is_view or Tag.inplace_view in operator.tags:
             return operator(*args, **kwargs)
         written = [x for x in written_by(operator, args, kwargs) if x is not None] if mutates(operator) else []
@@ -87,7 +89,7 @@ class Recorder(DispatchMode):
         by_integers = operator is aten.index.Tensor and all(x is None or x.itemsize > 1 for x in args[1])
         if Tag.dynamic_output_shape in operator.tags and not by_integers:
             return f"the shape of {operator} depends on a tensor's values"
-        return self.refusal
+        return ""
 
     def _add(self, step: Step, out: Any) -> None:
         recording, given = self.recording, {x.storage for x in step.places}

@@ -14,7 +14,7 @@ from ..integers import cdiv
 from .kernels import runner
 from .launches import Launch, Setting, compiled
 from .lowering import lower
-from .products import joined
+from .products import MAX_JOINED, joined
 from .simplifying import simplified
 from .steps import Place, Recording, Step, mapped, places_in
 
@@ -195,7 +195,10 @@ def _with_products_joined(groups: list[_Group]) -> list[_Group]:
         if len(group.launches) == 1 and group.launches[0].work:
             rows = next(x for x in group.launches[0].words if isinstance(x, Place))
             leader = leaders.get(rows, -1)
-            if all(changed_at.get(x.storage, -1) < leader for x in step.places) and len(kept[leader].steps) < 4:
+            if (
+                all(changed_at.get(x.storage, -1) < leader for x in step.places)
+                and len(kept[leader].steps) < MAX_JOINED
+            ):
                 at = leader
             leaders[rows] = at
         if at == len(kept):

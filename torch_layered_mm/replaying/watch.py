@@ -107,7 +107,7 @@ class Watch:
                 self._watch(spaces[id(x)])
                 yield from x.__bases__
         elif isinstance(x, np.ndarray):
-            self._arrays += [x] if x.nbytes <= 2**16 else []  # a larger one is data, which a tensor would share
+            self._arrays += [x] if x.nbytes <= 2**16 else []  # a larger one is data, and no setting
         else:
             yield from self._inside_object(x)
 
@@ -138,6 +138,8 @@ class Watch:
 
     def _inside_function(self, function: types.FunctionType) -> Iterator[Any]:
         if function.__globals__.get("__name__", "").partition(".")[0] == _OURS:
+            if function.__name__ != "generate":  # a `forward` that the module had of its own lies behind ours
+                yield getattr(function, "__wrapped__", None)
             return
         cells = []
         for cell in function.__closure__ or ():
