@@ -1,10 +1,13 @@
 import pytest
 import torch
 
-VNNI = pytest.param("avx512-vnni", marks=() if torch.cpu.get_capabilities().get("avx512_vnni") else pytest.mark.slow)
+VNNI = [
+    pytest.param(name, marks=() if torch.cpu.get_capabilities().get(name.replace("-", "_")) else pytest.mark.slow)
+    for name in ("avx512-vnni", "avx-vnni")
+]
 
 
-@pytest.fixture(params=["avx2", "avx512", VNNI, pytest.param("neon", marks=pytest.mark.full)])
+@pytest.fixture(params=["avx2", "avx512", *VNNI, pytest.param("neon", marks=pytest.mark.full)])
 def instruction_set(request):
     yield from _running(request.param)
 

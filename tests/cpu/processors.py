@@ -20,11 +20,12 @@ from torch_layered_mm.cpu.processor import host
 
 HOST = host()
 ARM_TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-gcc")
+WITHOUT_VNNI = {"avx512-vnni": "avx512", "avx-vnni": "avx2"}
 
 
 def why_not(name):
     """None if `running` can run this instruction set."""
-    if name in HOST.instruction_sets or (name == "avx512-vnni" and "avx512" in HOST.instruction_sets):
+    if name in HOST.instruction_sets or WITHOUT_VNNI.get(name) in HOST.instruction_sets:
         return None
     if name == "neon":
         return None if all(map(shutil.which, ARM_TOOLS)) else f"needs {' and '.join(ARM_TOOLS)}"
@@ -46,7 +47,7 @@ def running(name):
             patch(torch.Tensor, "data_ptr", lambda tensor: emulator.address_of(tensor))
         elif name not in HOST.instruction_sets:
             patch(Builder, "call", _call_with_modelled_vnni)
-            engine = compiler._engine("avx512")
+            engine = compiler._engine(WITHOUT_VNNI[name])
             patch(compiler, "_engine", lambda _: engine)
         patch(program, "new_empty", guarded_output)
         stack.enter_context(on_processor(HOST.limited_to(name)))

@@ -8,7 +8,7 @@ import torch
 import torch_layered_mm as lmm
 from torch_layered_mm.call.call import Call
 from torch_layered_mm.call.checks import check
-from torch_layered_mm.cpu import planner
+from torch_layered_mm.cpu import planner, processor
 from torch_layered_mm.cpu.config import PANEL
 from torch_layered_mm.cpu.processor import Processor
 from torch_layered_mm.tensor.unwrapping import unwrap
@@ -18,6 +18,7 @@ compiler = pytest.importorskip("torch_layered_mm.cpu.compiler")
 
 MULTIPLIES = {
     "avx2": {"ieee": r"vfmadd\d+ps.*ymm", "int16": r"vpmaddwd.*ymm", "int8": r"vpmaddubsw.*ymm"},
+    "avx-vnni": {"ieee": r"vfmadd\d+ps.*ymm", "int16": r"\{vex\}\s+vpdpwssd.*ymm", "int8": r"\{vex\}\s+vpdpbusd.*ymm"},
     "avx512": {"ieee": r"vfmadd\d+ps.*zmm", "int16": r"vpmaddwd.*zmm", "int8": r"vpmaddubsw.*zmm"},
     "avx512-vnni": {"ieee": r"vfmadd\d+ps.*zmm", "int16": r"vpdpwssd.*zmm", "int8": r"vpdpbusd.*zmm"},
     "neon": {"ieee": r"fmla.*4s", "int16": r"sm(lal|ull).*4s", "int8": r"sdot.*16b"},
@@ -35,11 +36,30 @@ def test_the_k_loop_has_the_set_s_own_multiply(name, precision, rows):
     weight = lmm.quantize(torch.randn(64, 256), "int4-g128")
     call = unwrap(Call.of(torch.ones(1, 256), weight.T, strategy=f"auto:precision={precision}"))[0]
     _, product, _, _ = compiler.functions_of(planner.plan(call, check(call), target).kernel, rows)
-    blocks = re.split(r"\n\.LBB", compiler.machine(name, triple).emit_assembly(product.parse()))
+    assembly = compiler.machine(name, triple).emit_assembly(product.parse())
+    blocks = re.split(r"\n\.LBB", assembly)
     loop = max(blocks, key=lambda block: len(re.findall(MULTIPLIES[name][precision], block)))
     assert len(re.findall(MULTIPLIES[name][precision], loop)) >= 16
-    if precision != "int8":  # whose sums of two widths don't all fit
+    if precision != "int8" or name == "avx-vnni":  # sums of two widths don't all fit
         assert not re.search(r"Spill", loop)
+    if name == "avx-vnni":  # its processors have no AVX-512, and fault on that encoding
+        assert not re.search(r"zmm|%[xy]mm(1[6-9]|[23]\d)|%k\d|\{evex\}|\{1to|^\s*vpdp", assembly, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "features, best",
+    [
+        ("", "avx2"),
+        ("avx_vnni", "avx-vnni"),
+        ("avx_vnni avx512_f avx512_bw avx512_dq avx512_vl avx512_vnni", "avx512-vnni"),
+    ],
+)
+def test_the_features_choose_the_set(monkeypatch, features, best):
+    if "avx2" in (own := torch.cpu.get_capabilities()):
+        assert own.keys() >= set(features.split())
+    capabilities = {"cpu_name": "any", **dict.fromkeys(f"avx2 fma3 f16c {features}".split(), True)}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    assert processor._hardware.__wrapped__().instruction_sets[0] == best
 
 
 def test_layers_of_other_sizes_share_their_machine_code(kernels):

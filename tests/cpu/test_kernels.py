@@ -276,6 +276,7 @@ def test_the_backward_pass_reads_the_same_codes(instruction_set, scheme):
 
 @pytest.mark.parametrize("family", range(16))
 def test_a_sample_of_the_fuzzer(instruction_set, family):
-    first = (family * 4 + ["avx2", "avx512", "avx512-vnni", "neon"].index(instruction_set)) * fuzz.FAMILY
+    place = {"avx2": 0, "avx512": 1, "avx512-vnni": 2, "neon": 3, "avx-vnni": 64}[instruction_set]
+    first = (family * 4 + place) * fuzz.FAMILY
     for seed in range(first, first + 4):
         fuzz.run_case(seed)

@@ -118,6 +118,12 @@ _WIDE = InstructionSet(
     look_up_bytes="llvm.x86.avx512.pshuf.b.512",
     look_up_floats="llvm.x86.avx512.permvar.sf.512",
 )  # fmt: skip
+_NARROW = InstructionSet(
+    _AVX2, ("64bit",), _X86_HALVES, lanes=8, vectors=2, rows=6,
+    int16=_pairs("llvm.x86.avx2.pmadd.wd"),
+    int8=_byte_pairs("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    look_up_bytes="llvm.x86.avx2.pshuf.b",
+)  # fmt: skip
 
 # The first that a processor has is used.
 INSTRUCTION_SETS = {
@@ -128,12 +134,13 @@ INSTRUCTION_SETS = {
         int8=_fused("llvm.x86.avx512.vpdpbusd.512", I32, signed_weights=False),
     ),
     "avx512": _WIDE,
-    "avx2": InstructionSet(
-        _AVX2, ("64bit",), _X86_HALVES, lanes=8, vectors=2, rows=6,
-        int16=_pairs("llvm.x86.avx2.pmadd.wd"),
-        int8=_byte_pairs("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
-        look_up_bytes="llvm.x86.avx2.pshuf.b",
+    "avx-vnni": _NARROW._replace(
+        features=_AVX2 | {"avx_vnni": "avxvnni"},
+        flags=("64bit", "fast-dpwssd"),
+        int16=_fused("llvm.x86.avx512.vpdpwssd.256", I32),  # LLVM has one name for both encodings
+        int8=_fused("llvm.x86.avx512.vpdpbusd.256", I32, signed_weights=False),
     ),
+    "avx2": _NARROW,
     "neon": InstructionSet(
         {"neon": "neon", "dot": "dotprod"}, (), {torch.bfloat16: ("bf16",)}, lanes=4, vectors=4, rows=4,
         int16=_widening(),
