@@ -47,6 +47,38 @@ def test_a_process_without_executable_memory(when):
     run("-c", NO_EXECUTABLE_MEMORY, when)
 
 
+LOST = """
+import ctypes, sys, warnings, torch
+how, = sys.argv[1:]
+if how == "llvmlite":
+    sys.modules["llvmlite"] = None
+if how == "AVX2":
+    torch.cpu.get_capabilities = lambda: {"cpu_name": "old"}
+import torch_layered_mm as lmm
+x, weight = torch.randn(9, 128), lmm.quantize(torch.randn(64, 128), "int4-g32")
+if how == "executable":
+    lmm.mm(x[:1], weight.T)
+    if ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):
+        sys.exit(77)
+with warnings.catch_warnings(record=True) as seen:
+    warnings.simplefilter("always")
+    with lmm.backend("reference"):
+        lmm.mm(x, weight.T)
+    lmm.mm(x, x.T), lmm.mm(x.double(), weight.T), lmm.explain(x, weight.T, gpu="cpu")
+    assert not seen, seen[0]
+    lmm.mm(x, weight.T), lmm.mm(x[:2], weight.T), lmm.mm(x.half(), weight.T)
+assert len(seen) == 1 and how in str(seen[0].message), seen
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+@pytest.mark.parametrize("how", ["llvmlite", "AVX2", "executable"])
+def test_losing_the_kernels_is_said_once(how):
+    if how != "llvmlite":
+        pytest.importorskip("llvmlite")
+    run("-c", LOST, how)
+
+
 def test_a_device_without_kernels():
     run("-m", "tests.backends.other_device")
 

@@ -15,7 +15,7 @@ from ..integers import cdiv
 from ..problem.signature import Signature
 from ..quant.scheme import Scheme
 from ..torch_private import BelowAutograd
-from . import planner, reference, threads
+from . import notice, planner, reference, threads
 from .config import ENCODE_FIELDS, ENCODE_LANES, INPUTS, EncodeConfig, ViewConfig
 from .program import Program, constants_of
 
@@ -41,6 +41,9 @@ def prepare(signature: Signature) -> Run:
     try:
         plan = planner.plan(call, checked, signature.machine)
     except planner.NoKernelError:
+        is_quantized = not (call.lhs.is_dense and call.rhs.is_dense)
+        if signature.machine.is_lost and is_quantized and checked.sum_dtype == torch.float32:
+            notice.warn_once(signature.machine.objection)
         return in_pytorch
     if not (plan.rows if signature.with_rows else plan.m in plan.rows):
         return in_pytorch

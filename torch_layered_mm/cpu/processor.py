@@ -11,6 +11,7 @@ class Processor(NamedTuple):
     features: frozenset[str] = frozenset()  # by PyTorch's names. LLVM's own detection misses ARM's dot product
     instruction_sets: tuple[str, ...] = ()  # those that it has kernels in, the best first
     objection: str = ""  # why there are none
+    is_lost: bool = False  # whether they are missing where a user would expect them, and not by choice
 
     def limited_to(self, instruction_set: str) -> "Processor":
         from .kernels.tile import INSTRUCTION_SETS
@@ -27,6 +28,7 @@ class Processor(NamedTuple):
 
 
 REFERENCE = Processor("", objection="the backend is reference")
+NOT_EXECUTABLE = "this process may not make memory executable"
 
 
 def host() -> Processor:
@@ -34,7 +36,7 @@ def host() -> Processor:
         from .compiler import can_execute
 
         if not can_execute():  # asked each time, since a process can give up the right as it runs
-            return Processor(processor.name, objection="this process may not make memory executable")
+            return Processor(processor.name, objection=NOT_EXECUTABLE, is_lost=True)
     return processor
 
 
@@ -46,6 +48,8 @@ def _hardware() -> Processor:
         from . import compiler  # noqa: F401
         from .kernels.tile import INSTRUCTION_SETS
     except (ImportError, OSError) as error:
-        return Processor(name, objection=f"the kernels need llvmlite, which can't be imported: {error}")
+        return Processor(name, objection=f"the kernels need llvmlite, which can't be imported: {error}", is_lost=True)
     sets = tuple(key for key, isa in INSTRUCTION_SETS.items() if features.issuperset(isa.features))
-    return Processor(name, features, sets, "" if sets else f"{name} has neither AVX2 nor NEON's dot product")
+    if not sets:
+        return Processor(name, features, objection=f"{name} has neither AVX2 nor NEON's dot product", is_lost=True)
+    return Processor(name, features, sets)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..problem.problem import WHOLE, Problem
-from . import threads
+from . import notice, threads
 from .config import ADDRESSES, DIRECT_ROWS, NO_MEMORY, PANEL, KernelConfig, row_count
+from .processor import NOT_EXECUTABLE
 
 new_empty, _data_ptr = Tensor.new_empty, Tensor.data_ptr
 
@@ -50,6 +51,8 @@ class Program:
         from .compiler import can_execute, compile_kernel
 
         if not can_execute():
+            if self.kernel.weight.scale:
+                notice.warn_once(NOT_EXECUTABLE)
             return None
         return self._entries.setdefault(
             row_count(count), compile_kernel(self.kernel, row_count(count * self.strip_rows_each))
