@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_layered_mm as lmm
+from torch_layered_mm.nn import experts, linear
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -30,6 +31,13 @@ def no_tuning_table(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LAYERED_MM_TUNING_DIR", str(tmp_path_factory.mktemp("tuning")))
         yield
+
+
+@pytest.fixture
+def ieee_layers(monkeypatch):
+    """Layers without a strategy get `precision=ieee`, also those that a test loads, to compare them as true float32."""
+    for module in (linear, experts):
+        monkeypatch.setattr(module, "layer_strategy", lambda x, weight, strategy: strategy or "auto:precision=ieee")
 
 
 def poisoned(*args, **kwargs):

@@ -19,6 +19,7 @@ def kinds_of(model):
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.full) for kind in architectures.ALL]
 )
+@pytest.mark.usefixtures("ieee_layers")
 def test_a_round_trip(kind, dtype, tmp_path):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {kind}")

@@ -44,6 +44,7 @@ def is_packed(model):
 
 @pytest.mark.parametrize("scheme", [None, "uint4-g16"])
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.usefixtures("ieee_layers")
 def test_logits_are_those_of_eager_on_the_same_values(kind, scheme, tmp_path):
     model = build(kind)
     dense, report = copy.deepcopy(model), lmm.quantize_model(model, scheme)
@@ -57,6 +58,22 @@ def test_logits_are_those_of_eager_on_the_same_values(kind, scheme, tmp_path):
     for reloaded in (lmm.load_pretrained(tmp_path), type(model).from_pretrained(tmp_path)):
         assert is_packed(reloaded) and reloaded.config._experts_implementation == "layered"
         assert_close(logits(reloaded), logits(model))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_float32_rows_are_multiplied_as_int16(kind):
+    def run(model, dtype=torch.float32):
+        return model.get_submodule(EXPERTS)(x.to(dtype), torch.tensor([[0, 1], [2, 0]]), torch.ones(2, 2, dtype=dtype))
+
+    dense = build(kind)
+    x, models = torch.randn(2, dense.config.hidden_size), [copy.deepcopy(dense) for _ in range(3)]
+    for model, strategy in zip(models, (None, "auto:precision=int16", "auto:precision=ieee"), strict=True):
+        lmm.quantize_model(model, "int4-g16", strategy=strategy)
+    default, rounded, exact = map(run, models)
+    want = run(architectures.with_values_of(dense.double(), models[0]), torch.float64)
+    assert torch.equal(default, rounded)
+    assert_close(default, want, 2e-4)
+    assert_close(exact, want, 2e-6)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])

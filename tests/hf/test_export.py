@@ -14,7 +14,7 @@ from tests.hf.engines import with_one_largest_value
 from tests.quant.reference import assert_close
 from torch_layered_mm.cli import main
 
-pytestmark = pytest.mark.filterwarnings("ignore:the export is valid")
+pytestmark = [pytest.mark.filterwarnings("ignore:the export is valid"), pytest.mark.usefixtures("ieee_layers")]
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 

@@ -13,7 +13,7 @@ from tests.hf.engines import Export, with_one_largest_value
 from tests.hf.test_export import opened_by_compressed_tensors
 from tests.quant.reference import assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:the export is valid")
+pytestmark = [pytest.mark.filterwarnings("ignore:the export is valid"), pytest.mark.usefixtures("ieee_layers")]
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
 LAYER = "model.layers.0"

@@ -28,6 +28,7 @@ def test_a_type_has_gguf_s_values_and_runs_on_the_cpu_kernels(kind):
 
 
 @pytest.mark.parametrize("kind", [*TYPES, "F16", "BF16"])
+@pytest.mark.usefixtures("ieee_layers")
 def test_logits_are_those_of_transformers_unpacking_loader(kind, tmp_path):
     model = lmm.load_pretrained(write(tiny(), tmp_path / "m.gguf", kind))
     assert {isinstance(x, lmm.QuantizedTensor) for x in model.parameters() if x.dim() == 2} == {kind in TYPES}
@@ -39,6 +40,7 @@ def test_logits_are_those_of_transformers_unpacking_loader(kind, tmp_path):
 @pytest.mark.parametrize(
     "kind", ["mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "mixtral", "qwen2_moe", "qwen3_moe"]
 )
+@pytest.mark.usefixtures("ieee_layers")
 def test_an_architecture_opens_packed_and_saves(kind, tmp_path):
     dense, kinds = tiny(kind), {"attn_v": "Q6_K", "ffn_down": "Q6_K"}
     model = lmm.load_pretrained(write(dense, tmp_path / "m.gguf", kinds=kinds))
@@ -105,6 +107,7 @@ def frequencies(model):
         },
     ],
 )
+@pytest.mark.usefixtures("ieee_layers")
 def test_rope_scaling_is_applied(scaling, tmp_path):
     dense = tiny(rope_parameters={"rope_theta": 1e4, **scaling})
     keys = {"type": "rope_type", "factor": "factor", "original_context_length": "original_max_position_embeddings"}

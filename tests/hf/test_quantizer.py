@@ -162,6 +162,7 @@ def test_another_head(tied, tmp_path):
         assert torch.equal(base(TOKENS).last_hidden_state, want)
 
 
+@pytest.mark.usefixtures("ieee_layers")
 def test_the_base_of_a_converted_model_is_saved_alone(tmp_path):
     lmm.quantize_model(model := llama(tie_word_embeddings=True), "int4-g16")
     model.model.save_pretrained(tmp_path)

@@ -40,6 +40,7 @@ def before_each_step(patch, action):
     ("first", "second", "export"),
     [(SHARDED, SHARDED, False), (SHARDED, {}, False), ({}, SHARDED, False), (SHARDED, {}, True)],
 )
+@pytest.mark.usefixtures("ieee_layers")
 def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(first, second, export, tmp_path, monkeypatch):
     """A kill leaves the folder as it is at that moment, so each moment is copied."""
     old, new, folder = packed("int4-g16"), packed("int8-channel", rms_norm_eps=0.1), tmp_path / "model"

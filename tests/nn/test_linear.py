@@ -9,7 +9,7 @@ from tests.quant.reference import assert_close, values_of
 @pytest.mark.parametrize("scheme", [None, "uint4-g16", "nvfp4"])
 def test_a_fused_activation_and_its_gradients(scheme):
     layer, x = lmm.Linear(32, 8, activation="gelu"), torch.randn(2, 3, 32, requires_grad=True)
-    lmm.quantize_model(layer, scheme)
+    lmm.quantize_model(layer, scheme, strategy="auto:precision=ieee")
     actual, expected = layer(x), F.gelu(F.linear(x.double(), values_of(layer.weight), layer.bias.double()))
     assert isinstance(layer, torch.nn.Linear)
     assert_close(actual, expected)

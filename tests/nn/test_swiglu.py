@@ -12,7 +12,7 @@ def test_fusing_keeps_the_logits(scheme):
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.data.normal_()
-    lmm.quantize_model(model, scheme)
+    lmm.quantize_model(model, scheme, strategy="auto:precision=ieee")
     expected = logits(model)
     assert lmm.fuse_swiglu(model) == ["model.layers.0.mlp", "model.layers.1.mlp"]
     assert_close(logits(model), expected)

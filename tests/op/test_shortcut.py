@@ -70,6 +70,7 @@ def test_modes_and_the_profiler_see_the_operator(layer):
     assert "layered::mm" in [event.name for event in profile.events()]
 
 
+@pytest.mark.usefixtures("ieee_layers")
 def test_transforms_autocast_and_lazy_negation_apply(layer):
     x, weight = torch.randn(3, 64), values(layer)
     with torch.autocast("cpu"):

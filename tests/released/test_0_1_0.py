@@ -14,6 +14,7 @@ SAMPLES = Path(__file__).with_name("samples") / "0.1.0"
 
 
 @torch.no_grad()
+@pytest.mark.usefixtures("ieee_layers")
 def test_a_whole_pickled_model():
     pytest.importorskip("transformers", "5.27", "the pickle names that release's own classes")
     stored = torch.load(SAMPLES / "llama.pt", weights_only=False)

@@ -47,6 +47,7 @@ def test_exported_programs(name, operator, function):
 
 
 @pytest.mark.parametrize("name", LOGITS)
+@pytest.mark.usefixtures("ieee_layers")
 def test_a_pickled_model_runs_and_saves(name, tmp_path):
     stored = torch.load(SAMPLES / f"{name}.pt", weights_only=False)
     # transformers' own modules may have changed since, so its current ones run the stored layers.
@@ -70,12 +71,14 @@ def test_a_pickled_model_runs_and_saves(name, tmp_path):
 
 @pytest.mark.parametrize("load", [lmm.load_pretrained, transformers.AutoModelForCausalLM.from_pretrained])
 @pytest.mark.parametrize("name", LOGITS)
+@pytest.mark.usefixtures("ieee_layers")
 def test_checkpoints(name, load):
     model = load(SAMPLES / name)
     assert isinstance(model.model.layers[0].self_attn.v_proj.weight, lmm.QuantizedTensor)
     assert_close(logits(model)[0, -1], LOGITS[name], 1e-4)
 
 
+@pytest.mark.usefixtures("ieee_layers")
 def test_an_export():
     assert_close(logits(lmm.load_pretrained(SAMPLES / "exported_mixtral"))[0, -1], LOGITS["mixtral"], 1e-4)
 

@@ -10,6 +10,7 @@ from ..op.front import gather_mm
 from ..op.shortcut import shortcut
 from ..tensor import QuantizedTensor
 from .linear import quantized_input
+from .precision import layer_strategy
 
 IMPLEMENTATION = "layered"  # its name in transformers' experts interface
 OPTIONS = ("activation_scheme", "strategy")  # attributes that such a module may be given
@@ -69,6 +70,8 @@ def _project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
     bias, strategy = getattr(module, f"{name}_bias") if module.has_bias else None, options.get("strategy")
     if "activation_scheme" in options and isinstance(weight, QuantizedTensor):
         x = quantized_input(x, options["activation_scheme"])
+    else:
+        strategy = layer_strategy(x, weight, strategy)
     if module.is_transposed:
         return gather_mm(x, weight, ids, bias, strategy=strategy)
     result = shortcut("gather_mm", [x, weight, ids, bias, *[None] * 5], (None, None, None, None, strategy), True)

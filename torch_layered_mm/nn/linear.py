@@ -15,6 +15,7 @@ from ..tensor.products import linear
 from ..tensor.quantization import quantize_input
 from ..tensor.stored import load_parts
 from .libraries import is_conv1d, rebind_forward
+from .precision import layer_strategy
 
 OPTIONS = ("activation", "activation_scheme", "strategy")
 
@@ -27,7 +28,8 @@ class Linear(nn.Linear):
         activation: one of the operator's. Under `swiglu`, the rows alternate between gate and up, and the output
             has `out_features / 2` columns.
         activation_scheme: quantizes the input on every call, as in `int8-channel` for one scale a token.
-        strategy: passed to the operator.
+        strategy: passed to the operator. Unless it names a `precision`, the CPU kernels round a float32 input to int16
+            beside a quantized weight.
     """
 
     activation: str | None = None
@@ -58,11 +60,12 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, scheme = self.weight, self.bias, self.activation_scheme
-        if (result := layer_shortcut(input, weight, bias, self.activation, self.strategy, scheme)) is not None:
+        strategy = self.strategy if scheme else layer_strategy(input, weight, self.strategy)  # one rounding is enough
+        if (result := layer_shortcut(input, weight, bias, self.activation, strategy, scheme)) is not None:
             return result
         if scheme is not None:
             input = quantized_input(input, scheme)
-        return linear(input, weight, bias, self.activation, self.strategy)
+        return linear(input, weight, bias, self.activation, strategy)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """It also takes what `save_pretrained` wrote, which is how `Trainer` resumes."""
