@@ -16,7 +16,7 @@ from .nn.names import Overrides, checked_names
 from .nn.report import Report
 from .nn.restore import restore_model
 from .nn.swiglu import fuse_mlps
-from .nn.weights import select
+from .nn.weights import gives_the_scheme, select
 from .quant.scheme import Scheme
 
 
@@ -34,17 +34,20 @@ def quantize_model(
 ) -> Report:
     """Quantizes the weights of a model's linear layers and experts in place, and puts them on the operator.
 
-    If it fails, the model is as it was. A weight that is quantized already stays as it is.
+    If it fails, the model is as it was. A weight that is quantized already stays as it is. In a transformers model,
+    the token embedding and the language head get `int8-g32`, tied or not, and a task's head stays dense.
 
     Args:
         model: any module.
         scheme: None keeps the weights dense.
-        filter: takes a layer's name and module. A layer for which it is false is not touched.
-        overrides: schemes by glob patterns of layer names; the first match wins. A layer that is tied to an embedding
-            stays dense unless its exact name is here, and an embedding or a router unless a pattern means it.
+        filter: takes a layer's name and module. A layer for which it is false is not touched. It is also asked about
+            the token embedding.
+        overrides: schemes by glob patterns of layer names; the first match wins. Any other embedding, or a router,
+            stays dense unless a pattern means it, and a layer that is tied to one unless its exact name is here.
             Other layers get 8 bits if the scheme would round away an adapter that was merged into them.
         modules_to_not_convert: names, or parts of names such as `lm_head`, of modules that stay dense.
-        activation_scheme: the quantized layers also quantize their input, on every call.
+        activation_scheme: the quantized layers also quantize their input, on every call; a language head only if
+            `overrides` gives its scheme.
         strategy: for every layer that is converted, such as `auto:precision=int8`. None leaves a `Linear` its own.
         search: as in `quantize`.
         progress: shows a bar; by default only in a terminal or a notebook.
@@ -52,7 +55,7 @@ def quantize_model(
     weights = select(_checked(model), scheme, overrides, filter, checked_names(modules_to_not_convert), search)
     report = convert_model(model, weights, activation_scheme, strategy, progress)
     _in_transformers("mark", model)
-    if scheme is not None and len(report.layers) == len(report.kept):
+    if scheme is not None and not gives_the_scheme(weights):
         cause = "the quantized ones stay as they are" if report.kept else "print the report to see why"
         warnings.warn(f"quantize_model has quantized no layer to {scheme}; {cause}", stacklevel=2)
     return report

@@ -16,6 +16,8 @@ from tests.quant.reference import assert_close
 from torch_layered_mm.checkpoints import load_file, save_file
 from torch_layered_mm.hf import LayeredConfig
 
+pytestmark = pytest.mark.usefixtures("ieee_layers")
+
 
 def twins(scheme="int8-g16", **options):
     model = llama(**options)
@@ -60,7 +62,7 @@ def test_adapters_stay_dense():
     model = with_lora(llama(), modules_to_save=["lm_head"])
     trained = [name for name, x in model.named_parameters() if x.requires_grad]
     report = lmm.quantize_model(model, "int4-g16")
-    assert {report.dense[name] for name in trained} == {"part of an adapter"} and len(report.layers) == 15
+    assert {report.dense[name] for name in trained} == {"part of an adapter"} and len(report.layers) == 16
     model(TOKENS, labels=TOKENS).loss.backward()
     assert all(model.get_parameter(name).grad.any() for name in trained)
 
@@ -90,12 +92,12 @@ def test_lora_on_a_fused_mlp():
 
 
 @pytest.mark.filterwarnings("ignore:a weight in .* has become dense")
-@pytest.mark.parametrize("overrides", [{}, {"*embed_tokens": "int8-g16"}])
+@pytest.mark.parametrize("scheme", [None, "int8-g16"])
 @pytest.mark.parametrize("tied", [False, True])
-def test_resizing_the_vocabulary(tied, overrides):
+def test_resizing_the_vocabulary(tied, scheme):
     model = llama(tie_word_embeddings=tied)
-    lmm.quantize_model(model, "int8-g16", overrides=overrides)
-    assert isinstance(model.model.embed_tokens.weight, lmm.QuantizedTensor) == bool(overrides)
+    lmm.quantize_model(model, "int8-g16", overrides={"*embed_tokens": scheme})
+    assert isinstance(model.model.embed_tokens.weight, lmm.QuantizedTensor) == bool(scheme)
     want = logits(model)
     model.resize_token_embeddings(19)
     assert logits(model).shape[-1] == 19
@@ -133,7 +135,7 @@ def test_offloading(tmp_path):
 
 def test_falcon_s_own_layers_are_quantized():
     model, dense = (architectures.build("falcon")[0].eval() for _ in range(2))
-    assert len(lmm.quantize_model(model, "int4-g16").layers) == 8
+    assert len(lmm.quantize_model(model, "int4-g16").layers) == 10
     assert_close(logits(model), logits(architectures.with_values_of(dense, model)))
 
 
@@ -141,12 +143,12 @@ def test_a_conversion_that_changes_nothing_says_so():
     model = twins("nf4-g16")[0]
     with pytest.warns(UserWarning, match="no layer to int8-channel"):
         report = lmm.quantize_model(model, "int8-channel")
-    assert str(report).splitlines()[0].endswith("0 layers quantized, 15 left as nf4-g16")
+    assert str(report).splitlines()[0].endswith("0 layers quantized, 2 left as int8-g32, 14 left as nf4-g16")
 
 
 def test_the_report_folds_repeated_layers():
     lines = str(lmm.quantize_model(llama(num_hidden_layers=12), "int4-g16")).splitlines()
-    assert len(lines) == 10 and "85 layers quantized" in lines[0] and "model.layers.*.self_attn.q_proj (12)" in lines[1]
+    assert len(lines) == 10 and "86 layers quantized" in lines[0] and "model.layers.*.self_attn.q_proj (12)" in lines[2]
 
 
 def test_modules_to_not_convert(tmp_path):
@@ -156,7 +158,7 @@ def test_modules_to_not_convert(tmp_path):
         tmp_path, quantization_config=LayeredConfig("int4-g16", modules_to_not_convert=names)
     )
     packed = [name[:-7] for name, x in model.named_parameters() if isinstance(x, lmm.QuantizedTensor)]
-    assert len(packed) == 6 and packed == list(
+    assert len(packed) == 7 and packed == list(
         lmm.quantize_model(llama(), "int4-g16", modules_to_not_convert=names).layers
     )
     with pytest.raises(lmm.InvalidInputError, match="has no head"):

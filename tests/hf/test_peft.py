@@ -13,7 +13,10 @@ from tests.checkpoints.helpers import TOKENS, llama, logits
 from tests.hf.twins import assert_same_change, packed_names, trained, twins, with_lora
 from tests.quant.reference import assert_close, values_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:a weight in .* has become dense")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:a weight in .* has become dense"),
+    pytest.mark.usefixtures("ieee_layers"),
+]
 
 
 def lora_gradients(model):
@@ -63,7 +66,7 @@ def test_quantizing_a_merged_model_again_keeps_what_was_learnt(scheme):
     want = logits(merged)
     with pytest.warns(UserWarning, match="just off the grid"):
         report = lmm.quantize_model(merged, scheme)
-    assert len(report.widened) == 4 and len(report.kept) == 11
+    assert len(report.widened) == 4 and len(report.kept) == 12
     assert all(report.layers[name].scheme.startswith("int8") for name in report.widened)
     assert (logits(merged) - want).norm() < 0.5 * (before - want).norm()
 
@@ -113,7 +116,7 @@ def test_an_adapter_s_folder_opens_with_its_packed_base(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     loaded = lmm.load_pretrained(tmp_path / "adapter")
     assert_same_change(logits(loaded), logits(model), before)
-    assert len(packed_names(loaded)) == 15
+    assert len(packed_names(loaded)) == 16
 
 
 def test_lora_on_packed_experts():

@@ -24,12 +24,13 @@ def stack(count=12, size=32):
 @pytest.mark.parametrize("scheme", [None, "int8-channel", "int4-g20"])
 def test_a_model_matches_itself_with_dequantized_weights(make, scheme):
     model, dense = make(), make()
-    report = lmm.quantize_model(model, scheme)
-    assert len(report.layers) == (0 if scheme is None else 15 if make is llama else 8)
+    report = lmm.quantize_model(model, scheme, strategy="auto:precision=ieee")
+    assert len(report.layers) == (0 if scheme is None else 16 if make is llama else 10)
     for name, entry in report.layers.items():
         weight, values = dense.get_submodule(name).weight, values_of(model.get_submodule(name).weight).float()
-        values = values.T if make is gpt2 else values
-        assert entry.error == pytest.approx(((values - weight).norm() / weight.norm()).item(), rel=1e-4)
+        values = values.T if ".c_" in name else values
+        before = make().get_submodule(name).weight
+        assert entry.error == pytest.approx(((values - before).norm() / before.norm()).item(), rel=1e-4)
         weight.data = values
     assert not any(type(module).__name__ == "Conv1D" or type(module) is nn.Linear for module in model.modules())
     assert_close(logits(model), logits(dense))
@@ -82,8 +83,8 @@ def test_ties_and_hooks_hold():
 
 def test_an_embedding_shares_a_quantized_head_on_request():
     model, dense = llama(tie_word_embeddings=True), llama(tie_word_embeddings=True)
-    assert not lmm.quantize_model(model, None, overrides={"lm_*": "uint4-g16"}).layers
-    lmm.quantize_model(model, None, overrides={"lm_head": "uint4-g16"})
+    assert not lmm.quantize_model(model, None, overrides={"*": None}).layers
+    lmm.quantize_model(model, None, overrides={"lm_head": "uint4-g16"}, strategy="auto:precision=ieee")
     assert model.lm_head.weight is model.model.embed_tokens.weight
     dense.lm_head.weight.data = values_of(model.lm_head.weight).float()
     assert_close(logits(model), logits(dense))

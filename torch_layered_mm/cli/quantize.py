@@ -78,8 +78,9 @@ def _check_packed(model: str, weights: list[Weight], scheme: Scheme | None, skip
     packed = {name: x.scheme for w in weights if isinstance(x := w.tensor, QuantizedTensor) for name in w.layers}
     if not packed and scheme is None:
         raise InvalidInputError(f"--scheme is missing; expected one, since {model} is dense")
+    vocabulary = {name for weight in weights if weight.is_vocabulary for name in weight.layers}
     for name, own in packed.items():
-        if is_under(name, skip) or (scheme and own.transposed() != scheme.transposed()):
+        if is_under(name, skip) or (scheme and name not in vocabulary and own.transposed() != scheme.transposed()):
             raise InvalidInputError(
                 f"{model} has {name} in {own} already; expected its dense original, or neither --scheme nor --skip"
             )

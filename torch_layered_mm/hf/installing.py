@@ -12,6 +12,7 @@ from transformers.integrations.accelerate import get_device
 from ..checkpoints.layers import QuantizedLayers
 from ..errors import InvalidInputError
 from ..nn import experts
+from ..nn.embedding import accept_parts
 from ..nn.libraries import is_conv1d
 from ..nn.linear import as_parameter
 from ..progress import with_bar
@@ -49,6 +50,7 @@ def install(model: Any, reading: Reading, load_the_rest: Callable[[Any], Any], d
         parameter._is_hf_initialized = True
         for key, module in zip(keys, holders, strict=True):
             setattr(module, key.rpartition(".")[2], parameter)
+            accept_parts(module)
             info.missing_keys.discard(key)
             # transformers must still fill a module's own buffers, such as the scale of Gemma's embedding.
             if not [*module.buffers(), *(x for x in module.parameters() if x.is_meta)]:

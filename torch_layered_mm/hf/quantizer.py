@@ -142,7 +142,8 @@ class LayeredQuantizer(HfQuantizer):
         new = {x.removesuffix(".weight") for x in expected if not isinstance(model.get_parameter(x), QuantizedTensor)}
         weights = self._select(model, lambda name, _: name not in new)
         report = convert_model(model, weights, config.activation_scheme, config.strategy, progress=False)
-        if config.scheme is not None and not report.layers:
+        packed = (weight for weight in weights if isinstance(weight.tensor, QuantizedTensor))
+        if config.scheme is not None and all(weight.is_vocabulary for weight in packed):
             warnings.warn(
                 f"no layer of {type(model).__name__} was quantized to {config.scheme}:\n{report}", stacklevel=2
             )

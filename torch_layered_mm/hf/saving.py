@@ -56,7 +56,8 @@ def flatten(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
                 packed[names[0]] = parts
                 layers[names[0]] |= entry | {"tied": names[1:]}
             else:  # under its own name, transformers would unstack experts
-                alias = f"{layered_mm.METHOD}.{len(weights)}"
+                keeps_name = isinstance(modules.get(names[0]), nn.Embedding) and not _is_renamed(model, keys[0])
+                alias = names[0] if keeps_name else f"{layered_mm.METHOD}.{len(weights)}"
                 weights[keys[0]] = entry | {"tied": keys[1:], "stored_as": alias}
                 tensors |= {f"{alias}.{suffix}": part for suffix, part in parts.items()}
 
@@ -74,13 +75,21 @@ def flatten(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, layered_mm.write_table(layers=layers, fused=fused, weights=weights, **sections)
 
 
-def _mangled(model: Any, packed: dict[str, dict[str, Tensor]], layers: Iterable[str]) -> list[str]:
-    """The layers whose tensors transformers would join, cut or rename apart on saving, to undo its loading."""
+def _saving_rules(model: Any) -> list[Any]:
     rules = getattr(model, "_weight_conversions", None)
-    rules = [
+    return [
         rule.reverse_transform()
         for rule in (get_model_conversion_mapping(model, add_legacy=False) if rules is None else rules)
     ]
+
+
+def _is_renamed(model: Any, key: str) -> bool:
+    return any(rule.rename_source_key(key)[1] for rule in _saving_rules(model))
+
+
+def _mangled(model: Any, packed: dict[str, dict[str, Tensor]], layers: Iterable[str]) -> list[str]:
+    """The layers whose tensors transformers would join, cut or rename apart on saving, to undo its loading."""
+    rules = _saving_rules(model)
 
     def is_mangled(name: str) -> bool:
         for rule in rules:

@@ -15,6 +15,7 @@ from ..quant.scheme import Scheme
 from ..quant.windows import slab_size, windows
 from ..tensor import QuantizedTensor
 from ..tensor.subclass import parts_of
+from .embedding import accept_parts
 from .experts import stacks_of, use_operator
 from .libraries import is_conv1d
 from .linear import as_parameter, checked_options, convert_to_linear, is_linear, is_variant
@@ -33,7 +34,7 @@ def convert_model(
     """Quantizes the weights that `select` has given a recipe, and puts their layers on the operator."""
     options = checked_options(0, activation_scheme=activation_scheme, strategy=strategy)
     input_scheme, converted = options["activation_scheme"], [weight for weight in weights if weight.layers]
-    if input_scheme is not None and all(weight.reason for weight in converted):
+    if input_scheme is not None and all(weight.reason or weight.is_vocabulary for weight in converted):
         raise InvalidInputError(f"activation_scheme is {input_scheme}, but no weight is quantized; expected a scheme")
     variants = {type(layer).__name__ for weight in converted for layer in weight.layers.values() if is_variant(layer)}
     if variants and (input_scheme or strategy):
@@ -75,6 +76,8 @@ def install(
     finally:  # the dense weights are gone by now, so an interrupt waits for the rest
         _move_back(devices)
     for weight in weights:
+        for _, module, _ in weight.holders:
+            accept_parts(module)
         for module in weight.layers.values():
             if stacks_of(module) and type(weight.tensor) in (nn.Parameter, QuantizedTensor):
                 use_operator(module)
@@ -129,7 +132,8 @@ def _install(weight: Weight, quantized: Tensor | None, activation_scheme: str | 
         elif parameter is not None:
             setattr(module, attribute, parameter)
         if is_converted and (is_linear(module) or stacks_of(module)):
-            options = {"activation_scheme": None if weight.reason else activation_scheme, "strategy": strategy}
+            rounds_input = not weight.reason and not weight.is_vocabulary
+            options = {"activation_scheme": activation_scheme if rounds_input else None, "strategy": strategy}
             vars(module).update({option: value for option, value in options.items() if value is not None})
 
 

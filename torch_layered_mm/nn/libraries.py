@@ -11,6 +11,10 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
+def is_pretrained(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
 def as_conv1d(module: Any) -> None:
     module.__class__ = sys.modules["transformers.pytorch_utils"].Conv1D
 

@@ -14,8 +14,14 @@ class Schemes:
     """The scheme of each layer. An optional layer, such as an embedding, stays dense unless a pattern means it."""
 
     def __init__(
-        self, scheme: Scheme | str | None, overrides: Overrides | None, usual: list[str], optional: list[str]
+        self,
+        scheme: Scheme | str | None,
+        overrides: Overrides | None,
+        usual: list[str],
+        optional: list[str],
+        own_defaults: Mapping[str, Scheme | None],
     ) -> None:
+        """`own_defaults` take the place of a `scheme` that is given, for some layers of either kind."""
         self.default = None if scheme is None else Scheme.parse(scheme)
         self.patterns = checked_overrides(overrides)
         for pattern in self.patterns:
@@ -26,11 +32,15 @@ class Schemes:
                 )
         # `*` and `model.layers.0.*` are about the usual layers, whatever else they match.
         self._narrow = [text for text in self.patterns if not (text.endswith("*") and fnmatch.filter(usual, text))]
-        self._optional = set(optional)
+        self._optional, self._own_defaults = set(optional), own_defaults
 
     def of(self, name: str) -> Scheme | None:
-        pattern = self.pattern_of(name)
-        return self.patterns[pattern] if pattern is not None else None if name in self._optional else self.default
+        if (pattern := self.pattern_of(name)) is not None:
+            return self.patterns[pattern]
+        if self.default is None or name not in self._own_defaults:
+            return None if name in self._optional else self.default
+        wide = (scheme for text, scheme in self.patterns.items() if fnmatch.fnmatchcase(name, text))
+        return next(wide, self.default) and self._own_defaults[name]  # a wide pattern can still keep it dense
 
     def pattern_of(self, name: str) -> str | None:
         patterns = self._narrow if name in self._optional else self.patterns

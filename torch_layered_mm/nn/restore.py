@@ -9,6 +9,7 @@ from ..errors import InvalidInputError
 from ..tensor import QuantizedTensor
 from .calibration import as_json
 from .divided import Divided
+from .embedding import forget_parts
 from .experts import OPTIONS as EXPERT_OPTIONS
 from .experts import stacks_of
 from .libraries import as_conv1d, rebind_forward, was_conv1d
@@ -40,6 +41,7 @@ def restore_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
         model.set_submodule(name, modules[name].activation)
     transposed: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
+        forget_parts(module)
         if isinstance(module, Linear):
             _restore_layer(module, transposed)
         for option in (*(EXPERT_OPTIONS if stacks_of(module) else ()), *as_json(module)):

@@ -10,6 +10,7 @@ from ..errors import InvalidInputError
 from ..quant.recipe import Recipe
 from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor
+from .ends import VOCABULARY_SCHEME, ends_of
 from .experts import named_stacks, stacks_of
 from .libraries import adapters_of, is_conv1d, is_offloaded
 from .linear import is_linear, is_variant
@@ -24,6 +25,7 @@ class Weight:
     layers: dict[str, nn.Module] = field(default_factory=dict)  # the holders that are converted, by `layer_name`
     recipe: Recipe | None = None  # to quantize it with
     reason: str = ""  # why not
+    is_vocabulary: bool = False  # a token embedding or a language head, whose scheme no pattern has chosen
 
     @property
     def tensor(self) -> Tensor:
@@ -52,6 +54,11 @@ def layer_name(name: str, module: nn.Module, attribute: str) -> str:
     return f"{name}.{attribute}".removeprefix(".") if attribute in stacks_of(module) else name
 
 
+def gives_the_scheme(weights: Sequence[Weight]) -> bool:
+    """Whether any is to be quantized, besides those that get 8 bits whatever the scheme is."""
+    return any(weight.recipe and not weight.is_vocabulary for weight in weights)
+
+
 def weights_of(model: nn.Module) -> list[Weight]:
     """Every parameter once, however many modules share it."""
     found: dict[Hashable, Weight] = {}
@@ -76,12 +83,18 @@ def select(
     linear = [name for name, module in modules.items() if is_linear(module) or is_variant(module)]
     routers = {name for name in linear if hasattr(modules.get(mixture_of(name)), "experts")}  # type: ignore[arg-type]
     embeddings = [name for name, module in modules.items() if isinstance(module, nn.Embedding) and not module.max_norm]
-    usual = [name for name in (*linear, *named_stacks(model)) if name not in routers]
-    schemes, adapters = Schemes(scheme, overrides, usual, [*routers, *embeddings]), adapters_of(model)
-    named_embeddings = {name for name in embeddings if schemes.of(name)}
-    convertible = {*usual, *routers, *named_embeddings}
+    weights, ends = weights_of(model), ends_of(model)
+    vocabulary = _vocabulary(weights, ends.vocabulary) & {*linear, *embeddings}
+    task_heads = {name for name in linear if modules[name] in ends.task_heads}
+    shared = {name for weight in weights if len(weight.holders) > 1 for name, _, _ in weight.holders}
+    tied_heads = vocabulary & shared & {*linear}  # they follow the rule of their embedding
+    usual = [name for name in (*linear, *named_stacks(model)) if name not in routers and name not in tied_heads]
+    own_defaults = dict.fromkeys(task_heads) | dict.fromkeys(vocabulary, VOCABULARY_SCHEME)
+    schemes = Schemes(scheme, overrides, usual, [*routers, *embeddings, *tied_heads], own_defaults)
+    named_embeddings = {name for name in embeddings if schemes.pattern_of(name) and schemes.of(name)}
+    convertible = {*usual, *routers, *tied_heads, *named_embeddings, *(vocabulary if schemes.default else ())}
+    adapters = adapters_of(model)
 
-    weights = weights_of(model)
     for module in left_out:
         if not any(is_under(name, [module]) for weight in weights for name in weight.names):
             known = usual[-1:] or list(modules)[1:2]
@@ -102,18 +115,38 @@ def select(
         elif any(map(is_offloaded, layers.values())):
             weight.reason = "offloaded by accelerate"
         else:
-            weight.layers, named = layers, layers.keys() & {*schemes.patterns, *named_embeddings}
+            weight.layers, named = layers, layers.keys() & {*schemes.patterns, *named_embeddings, *vocabulary}
+            meant = [name for name in layers if schemes.pattern_of(name)]
+            weight.is_vocabulary = not meant and vocabulary.issuperset(layers)
             if not isinstance(weight.tensor, QuantizedTensor) and any(is_under(name, left_out) for name in layers):
                 weight.reason = "in modules_to_not_convert"
                 continue
-            _choose(
-                weight, {name: schemes.of(name) for name in named & named_embeddings or layers}, bool(named), search
-            )
-            if weight.recipe and not any(map(schemes.pattern_of, layers)):
+            deciding = named & named_embeddings or _deciding(list(layers), schemes, vocabulary)
+            _choose(weight, {name: schemes.of(name) for name in deciding}, bool(named), search)
+            if weight.recipe and not meant:
                 weight.recipe = weight.recipe._replace(may_widen=True)
             if weight.reason and routers.issuperset(layers) and not any(map(schemes.of, layers)):
                 weight.reason = "a router"
+            if weight.reason and schemes.default and task_heads.issuperset(layers) and not meant:
+                weight.reason = "a task's head"
     return weights
+
+
+def _vocabulary(weights: list[Weight], layers: set[nn.Module]) -> set[str]:
+    """Their names, and those of the modules that share their weights, as an encoder's and a decoder's embeddings do."""
+    holders = (weight.holders for weight in weights if weight.tensor.dim() == 2)
+    return {name for each in holders if any(x in layers for _, x, _ in each) for name, _, _ in each}
+
+
+def _deciding(layers: list[str], schemes: Schemes, vocabulary: set[str]) -> list[str]:
+    """Of the layers that share a weight. What is said of a head or its embedding overrules the other's default."""
+    if not vocabulary.issuperset(layers):
+        return layers
+    meant = [name for name in layers if schemes.pattern_of(name)]
+    for names in (filter(schemes.of, meant), (name for name in layers if not schemes.of(name))):
+        if deciding := list(names):
+            return deciding
+    return layers
 
 
 def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool, search: bool) -> None:
