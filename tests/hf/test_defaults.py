@@ -194,3 +194,4 @@ def test_a_model_s_own_code_may_index_its_embedding():
     weight = quantized(False).get_input_embeddings().weight
     for index in (3, (3, slice(None)), slice(2, 9), TOKENS, [1, 2], (None, slice(2))):
         assert torch.equal(weight[index] + 0, weight.dequantize()[index])
+    assert torch.equal(weight[3, :].view(1, 1, -1) + 0, weight.dequantize()[None, 3:4])

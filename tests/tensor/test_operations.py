@@ -69,6 +69,13 @@ def test_a_cut_may_not_split_a_word():
         q[:, 4:]
 
 
+@pytest.mark.parametrize("scheme", ["uint4-g16", "int8-channel", "int4-b4x16", "e4m3-tensor", "nvfp4"])
+def test_a_row_takes_leading_dimensions(scheme):
+    q = lmm.quantize(torch.randn(8, 32), scheme)
+    assert torch.equal(q[5].view(1, 1, -1).dequantize(), q.dequantize()[None, 5:6])
+    assert torch.equal(q[5][None].dequantize(), q.dequantize()[5:6])
+
+
 def test_a_slice_is_a_view():
     q, other = (lmm.quantize(torch.randn(8, 32), "uint4-g16") for _ in range(2))
     expected = torch.cat([values_of(q)[:4], values_of(other)[4:]])

@@ -172,6 +172,8 @@ def _reshaping(operator: Any) -> None:
         shape = operator(torch.empty(parts.shape, device="meta"), *args, **kwargs).shape
         if shape == parts.shape:
             return parts
+        if parts.rank == 1 and shape[-2:] == (1, *parts.shape):  # as Gemma 4 reshapes a row of its embedding
+            parts = parts.map_axes(lambda _, part: part[None]).with_blocks(parts.blocks)
         if parts.rank < 2 or shape[-2:] != parts.shape[-2:]:
             raise refusal(f"going from shape {parts.shape} to {tuple(shape)} changes the last two dimensions")
         method = Tensor.expand if operator is aten.expand.default else Tensor.reshape
