@@ -17,6 +17,6 @@ def layer_strategy(x: Tensor, weight: Tensor, strategy: str | None) -> str | Non
         return strategy
     if strategy is None:
         return "auto:precision=int16"
-    return (
-        strategy if "precision" in strategy.lower() else f"{strategy}{',' if ':' in strategy else ':'}precision=int16"
-    )
+    if "precision" in strategy.lower():
+        return strategy
+    return strategy + ("," if ":" in strategy else ":") + "precision=int16"

@@ -134,8 +134,13 @@ def select(
 
 def _vocabulary(weights: list[Weight], layers: set[nn.Module]) -> set[str]:
     """Their names, and those of the modules that share their weights, as an encoder's and a decoder's embeddings do."""
-    holders = (weight.holders for weight in weights if weight.tensor.dim() == 2)
-    return {name for each in holders if any(x in layers for _, x, _ in each) for name, _, _ in each}
+    names: set[str] = set()
+    for weight in weights:
+        modules = {name: module for name, module, attribute in weight.holders if attribute == "weight"}
+        is_rewritten = any(getattr(module, "max_norm", None) for module in modules.values())
+        if not layers.isdisjoint(modules.values()) and not is_rewritten:
+            names.update(modules)
+    return names
 
 
 def _deciding(layers: list[str], schemes: Schemes, vocabulary: set[str]) -> list[str]:
