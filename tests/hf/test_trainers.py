@@ -74,7 +74,7 @@ def test_trl(tmp_path):
             processing_class=letters(),
         ).train()
     assert_same_change(*(logits(model.eval()) for model in models), before)
-    assert len(packed_names(models[0])) == 15
+    assert len(packed_names(models[0])) == 16
 
 
 def test_accelerate_saves_and_loads_its_state(tmp_path):
@@ -96,6 +96,7 @@ def test_safetensors_gets_the_values(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("ieee_layers")
 def test_sentence_transformers(tmp_path):
     from sentence_transformers import SentenceTransformer, models
 
@@ -111,7 +112,7 @@ def test_sentence_transformers(tmp_path):
     packed.save(str(tmp_path / "saved"), create_model_card=False)
     loaded = SentenceTransformer(str(tmp_path / "saved"), device="cpu")
     assert_close(*(x.encode(TEXTS, convert_to_tensor=True) for x in (loaded, dense)), 1e-4)
-    assert len(packed_names(loaded)) == 14
+    assert len(packed_names(loaded)) == 15
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ def mlp(scheme, sizes=(32, 64, 32)):
     """A model, and its twin of plain float64 layers with the same values. The biases are what is trained."""
     twin = nn.Sequential(nn.Linear(*sizes[:2]), nn.GELU(), nn.Linear(*sizes[1:]))
     model = copy.deepcopy(twin)
-    lmm.quantize_model(model, scheme)
+    lmm.quantize_model(model, scheme, strategy="auto:precision=ieee")
     for index in (0, 2) if scheme else ():
         assert isinstance(model[index].weight, lmm.QuantizedTensor)
         twin[index].weight = nn.Parameter(model[index].weight.dequantize(), requires_grad=False)
