@@ -94,7 +94,14 @@ def quantized(dense: nn.Module, row: str) -> tuple[nn.Module, dict]:
                 layer.weight.copy_(PEERS[row](layer.weight.detach()))
         return model, {}
     scheme, _, activation_scheme = row.removesuffix("+search").partition("*")
-    report = lmm.quantize_model(model, scheme, activation_scheme=activation_scheme or None, search="+" in row)
+    # As in the peers' rows, the embedding stays dense and nothing else rounds the activations.
+    like_the_peers: dict[str, Any] = {
+        "modules_to_not_convert": ["lm_head"],
+        "strategy": None if activation_scheme else "auto:precision=ieee",
+    }
+    report = lmm.quantize_model(
+        model, scheme, activation_scheme=activation_scheme or None, search="+" in row, **like_the_peers
+    )
     count = sum(model.get_submodule(name).weight.numel() for name in report.layers)
     bits = 8 * sum(layer.nbytes for layer in report.layers.values()) / count
     return model.float(), {"bits": round(bits, 2), "megabytes": round(report.bytes_after / 1e6, 1)}

@@ -50,7 +50,12 @@ def over_rows(
     axes = [(size, [x.strides[dim] for x in places]) for dim, size in enumerate(places[0].shape)]
     free = len(axes) - keeps
     axes = [*_merged(axes[:free], in_any_order=not keeps), *axes[free:]] or [(1, [1] * len(places))]
-    if not keeps and len(axes) == 1 and axes[0][0] > THREAD_WORK and (length := math.gcd(axes[0][0], _LONG_ROW)) >= 64:
+    if (
+        not keeps
+        and len(axes) == 1
+        and cost * axes[0][0] > THREAD_WORK
+        and (length := math.gcd(axes[0][0], _LONG_ROW)) >= 64
+    ):
         axes = [(axes[0][0] // length, [length * stride for stride in axes[0][1]]), (length, axes[0][1])]  # for threads
     if len(axes) > OUTER + 1:
         return None

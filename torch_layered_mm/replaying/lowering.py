@@ -15,10 +15,10 @@ from .steps import Place, Step
 aten = torch.ops.aten
 Launches = Sequence[Launch | None]
 
-MAX_SCORES = 2**14  # of a head. With more, PyTorch's blocked attention is faster
+MAX_SCORES = 2**12  # of a head. With more, PyTorch's blocked attention is as fast
 MAX_RANKED = 2**12  # a row's length times k
 _DTYPES = {*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
-_COSTLY = {"tanh", "sigmoid", "gelu", "gelu_tanh", "silu", "cos", "sin"}
+_COSTLY = {*pointwise.POLYNOMIALS, "cos", "sin"}
 _OF_MEMORY = ("dtype", "memory_format", "layout", "device", "pin_memory", "non_blocking")  # the result shows these
 _LOWERINGS: dict[str, Callable[..., Launches]] = {}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ...cpu.kernels.activations import ON_VECTORS, exp_of_negative, sigmoid
 from ...cpu.kernels.builder import F32, I8, I64, Builder, Value, vector
 from ...cpu.kernels.numbers import stored_type
-from .nest import Operand, each_row
+from .nest import LANES, Operand, each_row
 
 
 def _tanh(x: Value) -> Value:
@@ -53,6 +53,7 @@ COMPARISONS: dict[str, Callable[..., Value]] = {
     "eq": Value.equals,
     "ne": lambda x, y: x.equals(y).equals(0),
 }
+POLYNOMIALS = {"tanh", "sigmoid", "gelu", "gelu_tanh", "silu"}  # long chains, of which four at once keep a core busy
 _FUNCTIONS = ON_ANY | ON_FLOATS | ON_INTEGERS | COMPARISONS
 
 
@@ -61,7 +62,7 @@ def pointwise(
 ) -> Builder:
     """The first operand is the result. `numbers` tells which of the arguments are in the array itself."""
     b, kind = Builder(), F32 if in_floats else I64
-    with each_row(b, name, operands) as nest:
+    with each_row(b, name, operands, 4 * LANES if function in POLYNOMIALS else LANES) as nest:
 
         def body(index: Value, lanes: int) -> None:
             out, *tensors = nest.rows
