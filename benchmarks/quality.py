@@ -95,7 +95,7 @@ def quantized(dense: nn.Module, row: str) -> tuple[nn.Module, dict]:
         return model, {}
     scheme, _, activation_scheme = row.removesuffix("+search").partition("*")
     # As in the peers' rows, the embedding stays dense and nothing else rounds the activations.
-    like_the_peers: dict[str, Any] = {
+    like_the_peers = {
         "modules_to_not_convert": ["lm_head"],
         "strategy": None if activation_scheme else "auto:precision=ieee",
     }

@@ -78,8 +78,8 @@ def small_model() -> dict[str, dict[str, float]]:
         "bfloat16, without `replay`": _of(model.quantized(torch.bfloat16), replayed=False),
     }
     return {
-        f"{NEW_TOKENS} new tokens": _speeds(field, 8, NEW_TOKENS, 3),
-        f"a prompt of {LONG_PROMPT}": _speeds(field, LONG_PROMPT, 1, 5),
+        f"{NEW_TOKENS} new tokens": _speeds(field, 8, NEW_TOKENS, 9),
+        f"a prompt of {LONG_PROMPT}": _speeds(field, LONG_PROMPT, 1, 9),
     }
 
 
