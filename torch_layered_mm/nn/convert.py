@@ -1,6 +1,7 @@
 """Puts a model's linear layers on the operator."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -146,7 +147,7 @@ def _relative_error(quantized: QuantizedTensor, dense: Tensor) -> float | None:
     for window in windows(dense.shape, slab_size(dense.device), parts.blocks):
         exact = dense[window].to(dtype)
         norms.append(torch.stack([parts.values(dtype, window).sub_(exact).norm(), exact.norm()]))
-    error, total = torch.stack(norms).cpu().double().norm(dim=0).tolist() if norms else (0, 0)
+    error, total = (math.hypot(*each) for each in torch.stack(norms).T.tolist()) if norms else (0, 0)
     return error / total if total else 0.0
 
 
