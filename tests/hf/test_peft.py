@@ -116,6 +116,10 @@ def test_an_adapter_s_folder_opens_with_its_packed_base(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     loaded = lmm.load_pretrained(tmp_path / "adapter")
     assert_same_change(logits(loaded), logits(model), before)
+    config = tmp_path / "adapter" / "adapter_config.json"
+    config.write_text(config.read_text().replace('"LORA"', '"lora"'))
+    with pytest.raises(lmm.InvalidInputError, match=r"adapter_config\.json: PEFT can't load"):
+        lmm.load_pretrained(config.parent)
     assert len(packed_names(loaded)) == 16
 
 

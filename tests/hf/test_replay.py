@@ -81,6 +81,22 @@ def test_decoders(kind, options):
     assert handle.replayed > 32, handle
 
 
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=pytest.mark.full) for kind in architectures.TEXT + architectures.STATE_SPACE]
+)
+def test_every_architecture_stays_right(kind):
+    def run(model):
+        options = PADDED | LONG | {"max_new_tokens": 14}
+        whole = model.generate(**options, output_logits=True, return_dict_in_generate=True)
+        return whole.logits, model.generate(**options)
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(architectures.build(kind)[0].config).eval()
+    got, want, handle = both(packed(model), run)
+    print(handle)
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
 def test_a_model_that_can_t_use_a_fixed_cache_stays_right():
     got, want, _ = both(causal("opt", ffn_dim=64, word_embed_proj_dim=32), lambda x: x.generate(**PADDED, **LONG))
     assert torch.equal(got, want)

@@ -122,7 +122,12 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
 def _load_adapter(model: Any, repository: Repository) -> None:
     if config := repository.find(_ADAPTER):
         repository.find("adapter_model.safetensors")  # from the Hub, it comes to lie beside the config
-        model.load_adapter(str(config.parent))
+        try:
+            model.load_adapter(str(config.parent))
+        except (KeyError, TypeError, ValueError) as error:
+            raise InvalidInputError(
+                f"{config}: PEFT can't load this adapter ({error!r}); expected one that it saved"
+            ) from error
 
 
 @contextlib.contextmanager
