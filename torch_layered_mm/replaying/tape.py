@@ -55,7 +55,7 @@ class Tape:
         self.steps = len(steps)
         self.in_pytorch = [str(step.operator) for group in groups if not group.launches for step in group.steps]
         constants = sum(self._sizes[number] for number in recording.constants & used)
-        self.nbytes = 12 * len(self._values) + 2000 * len(self._python) + 300 * len(self._held) + constants
+        self.nbytes = 12 * len(self._words) + 2000 * len(self._python) + 300 * len(self._held) + constants
 
     def _lay_out(self, groups: list[_Group]) -> dict[int, int]:
         """A kernel's result takes the memory of a dead one of its size, which is then still in the cache."""
@@ -87,7 +87,7 @@ class Tape:
         return {number: last_uses[number] for number in own if number in last_uses and number not in returned}
 
     def _encode(self, groups: list[_Group], last_uses: dict[int, int]) -> None:
-        self._table, self._values, self._choices = array.array("q"), array.array("q"), array.array("i")
+        self._table, self._words, self._choices = array.array("q"), array.array("q"), array.array("i")
         self._python: dict[int, _InPyTorch] = {}
         dead = sorted(last_uses, key=last_uses.__getitem__, reverse=True)
         for at, (steps, launches) in enumerate(groups):
@@ -98,14 +98,14 @@ class Tape:
                 if launch.may_give_up:
                     self._python[index] = _InPyTorch(steps, first + max(len(launches), 1), freed)
                 assert len(launch.words) <= runner.MAX_WORDS
-                self._table.extend((launch.entry, len(self._values)))
+                self._table.extend((launch.entry, len(self._words)))
                 for word in launch.words:
                     choice, value = (_NONE, word) if isinstance(word, int) else self._word(word)
                     self._choices.append(choice)
-                    self._values.append(value)
+                    self._words.append(value)
         self._end = len(self._table) // 2
-        self._table.extend((0, len(self._values)))
-        self._arrays = [x.buffer_info()[0] for x in (self._table, self._values, self._choices)]
+        self._table.extend((0, len(self._words)))
+        self._arrays = [x.buffer_info()[0] for x in (self._table, self._words, self._choices)]
 
     def _word(self, x: Place | Setting) -> tuple[int, int]:
         if isinstance(x, Setting):
