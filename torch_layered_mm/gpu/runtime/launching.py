@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import copy
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -186,8 +185,9 @@ def _with_descriptors(step: Step, pointers: Sequence[Pointer | None], cuda_index
             ensure_context(cuda_index)
         arguments = list(tensors)
         for position, template in templates.items():
-            arguments[position] = copy.copy(template)  # skips the checks, which the plan has made
-            arguments[position].base = tensors[position]
+            # This skips the checks, which the plan has made, and takes a fraction of `copy.copy`'s time.
+            arguments[position] = object.__new__(type(template))
+            vars(arguments[position]).update(vars(template), base=tensors[position])
             if position in follow_m:
                 arguments[position].shape = [extent[1].m, template.shape[1]]
         step(stream, arguments, extent)
