@@ -217,8 +217,3 @@ def __getattr__(name: str) -> Any:
     if name not in LAZY:
         raise AttributeError(name)
     return _find(*LAZY[name])
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A DTensor's own shard, without the autograd function of `to_local`. None for any other tensor."""
-    return getattr(tensor, "_local_tensor", None)

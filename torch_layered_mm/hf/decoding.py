@@ -23,7 +23,6 @@ class Token(NamedTuple):
     result: Any
     again: Again | None = None
     stand_in: Any = None
-    mask: Tensor | None = None
 
 
 class Decoder:
@@ -63,9 +62,7 @@ class Decoder:
         result, again = replayer.call(state, (), fixed)
         stand_in.advance()
         stand_in.show_in(cache)
-        return Token(
-            _with_cache(result, fixed[name], whole), again, stand_in, fixed.get(f"{self._prefix}attention_mask")
-        )
+        return Token(_with_cache(result, fixed[name], whole), again, stand_in)
 
     def _is_one_token(self, kwargs: dict[str, Any], cache: Any) -> bool:
         config, prefix = self._model.config, self._prefix

@@ -137,7 +137,7 @@ class _Steps:
         self._next_tokens[:], self._length = tokens, self._length + 1
         for counter in self._counted:
             counter += 1
-        _, again, stand_in, _ = self._last
+        _, again, stand_in = self._last
         if again is not None:
             if not stand_in.is_full and (not self._checks or again.is_valid()):
                 for result in again():

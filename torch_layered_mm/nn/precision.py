@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..tensor import QuantizedTensor
-from ..torch_private import local_part
+from ..torch_private import local_tensor
 
 
 def layer_strategy(x: Tensor, weight: Tensor, strategy: str | None) -> str | None:
@@ -12,7 +12,7 @@ def layer_strategy(x: Tensor, weight: Tensor, strategy: str | None) -> str | Non
 
     It is decided at each call, as a weight may become dense, and so that no saved file holds it. Dynamo traces this.
     """
-    is_packed = isinstance(weight, QuantizedTensor) or isinstance(local_part(weight), QuantizedTensor)
+    is_packed = isinstance(weight, QuantizedTensor) or isinstance(local_tensor(weight), QuantizedTensor)
     if not is_packed or x.dtype != torch.float32 or not x.is_cpu:
         return strategy
     if strategy is None:

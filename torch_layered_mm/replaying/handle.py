@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .replayer import Replayer
+from .replayer import REPLAYED, Replayer
 
 _SLOT = "__getstate__"  # of a replayed module, which has its `Replacements` there
 
@@ -74,7 +74,7 @@ class Handle:
     @property
     def replayed(self) -> int:
         """The number of calls that a tape has served."""
-        return sum(each.replayer.calls["replayed"] for each in self._replacements)
+        return sum(each.replayer.calls[REPLAYED] for each in self._replacements)
 
     def remove(self) -> None:
         """Gives the model its own methods back, and frees the tapes."""
@@ -90,7 +90,7 @@ class Handle:
 
 def _lines(title: str, replayer: Replayer) -> list[str]:
     calls, tapes = Counter(replayer.calls), replayer.tapes
-    lines = [f"{title}: {calls.pop('replayed', 0)} calls replayed, from {len(tapes)} tape(s)"]
+    lines = [f"{title}: {calls.pop(REPLAYED, 0)} calls replayed, from {len(tapes)} tape(s)"]
     if tapes:
         slow = Counter(tapes[-1].in_pytorch)
         names = ", ".join(f"{name} ({count})" for name, count in slow.most_common())

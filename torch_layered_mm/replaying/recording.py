@@ -109,7 +109,7 @@ class Recorder(DispatchMode):
         self._made |= made
         self._known -= {x.storage for x in step.writes}
         self._has_effects |= not self._made.issuperset(x.storage for x in step.writes)
-        self._has_effects |= Tag.nondeterministic_seeded in step.operator.tags and not step.has_no_dropout
+        self._has_effects |= step.is_random
         if step.is_pure and given <= self._known and len(results) == 1 and recording.sizes[first] <= MAX_CONSTANT_BYTES:
             self._known |= made
             value = self.place(torch.empty_like(out).copy_(out))

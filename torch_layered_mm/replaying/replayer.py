@@ -25,7 +25,7 @@ MAX_STEP_BYTES = 4 << 20  # on average. Larger operators hide their Python
 WHEN_FULL = 16  # calls of a kind before its tape pushes another out
 
 _CPU = torch.device("cpu")
-_REPLAYED = "replayed"
+REPLAYED = "replayed"
 
 
 class _Path(NamedTuple):
@@ -50,7 +50,7 @@ class Again(NamedTuple):
         """The result in a list, which is empty if these values need another path."""
         if (outputs := self.bound.tape.run(self.bound)) is None:
             return []
-        self.replayer.calls[_REPLAYED] += 1
+        self.replayer.calls[REPLAYED] += 1
         return [self.build(outputs, self.objects)]
 
 
@@ -69,7 +69,7 @@ class _State:
         self.seen[hash(key)] = fact
 
     def add(self, key: Any, path: _Path) -> None:
-        paths = OrderedDict(self.paths.copy())  # other threads go on reading the old one
+        paths = self.paths.copy()  # other threads go on reading the old one
         paths[key] = (*paths.pop(key, ()), path)
         while len(paths) > 1 and sum(x.tape.nbytes for kind in paths.values() for x in kind) > MAX_TAPE_BYTES:
             paths.popitem(last=False)

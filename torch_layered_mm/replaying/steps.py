@@ -52,12 +52,12 @@ class Step(NamedTuple):
     @property
     def is_pure(self) -> bool:
         """Whether it only makes its results, and the same ones each time."""
-        is_random = torch.Tag.nondeterministic_seeded in self.operator.tags and not self.has_no_dropout
-        return any(self.results) and not self.writes and not is_random
+        return any(self.results) and not self.writes and not self.is_random
 
     @property
-    def has_no_dropout(self) -> bool:
-        return "flash_attention" in self.operator.__name__ and not any(self.args[3:4])
+    def is_random(self) -> bool:
+        has_no_dropout = "flash_attention" in self.operator.__name__ and not any(self.args[3:4])
+        return torch.Tag.nondeterministic_seeded in self.operator.tags and not has_no_dropout
 
 
 @dataclass
