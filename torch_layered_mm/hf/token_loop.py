@@ -47,7 +47,7 @@ def _is_usual(decoder: Decoder, kwargs: dict[str, Any]) -> bool:
         model.config.is_encoder_decoder
         or has_hooks(model)
         or model.device.type != "cpu"
-        or torch.distributed.is_initialized()
+        or (torch.distributed.is_available() and torch.distributed.is_initialized())
     ):
         return False
     config = copy.copy(model.generation_config)
@@ -79,7 +79,7 @@ def _loop(
     pads = any(hasattr(x, "eos_token_id") for x in stopping_criteria)
     pad = int(generation_config._pad_token_tensor) if pads else 0
     # Between two tokens, only code of the caller's could change the model.
-    steps = _Steps(decoder, inputs, limit, checks=bool(streamer or others or logits_processor))
+    steps = _Steps(decoder, inputs, limit, checks=streamer is not None or bool(others or logits_processor))
     text, is_open, logits = input_ids.numpy(), np.ones(len(input_ids), bool), steps.prompt(input_ids)
     while True:
         scores = logits[:, -1].float()
