@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-VNNI = [
-    pytest.param(name, marks=() if torch.cpu.get_capabilities().get(name.replace("-", "_")) else pytest.mark.slow)
-    for name in ("avx512-vnni", "avx-vnni")
+WIDER = [  # slow where they are modelled
+    pytest.param(name, marks=() if torch.cpu.get_capabilities().get(feature) else pytest.mark.slow)
+    for name, feature in {"avx512": "avx512_bw", "avx512-vnni": "avx512_vnni", "avx-vnni": "avx_vnni"}.items()
 ]
 
 
-@pytest.fixture(params=["avx2", "avx512", *VNNI, pytest.param("neon", marks=pytest.mark.full)])
+@pytest.fixture(params=["avx2", *WIDER, pytest.param("neon", marks=pytest.mark.full)])
 def instruction_set(request):
     yield from _running(request.param)
 

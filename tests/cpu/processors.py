@@ -1,4 +1,4 @@
-"""Runs the kernels of any instruction set: on this processor, on a model of VNNI's instructions, or under qemu."""
+"""Runs the kernels of any instruction set: on this processor, on a model of x86's wider ones, or under qemu."""
 
 import contextlib
 import functools
@@ -15,17 +15,17 @@ import torch
 from tests.cpu.guarded import guarded_output
 from torch_layered_mm.backends.prepare import on_processor
 from torch_layered_mm.cpu import compiler, program
-from torch_layered_mm.cpu.kernels.builder import I8, I16, I32, Builder
+from torch_layered_mm.cpu.kernels.builder import F32, I8, I16, I32, Builder, vector
 from torch_layered_mm.cpu.processor import host
 
 HOST = host()
 ARM_TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-gcc")
-WITHOUT_VNNI = {"avx512-vnni": "avx512", "avx-vnni": "avx2"}
+_HALVES = {"pmaddw.d": "pmadd.wd", "pmaddubs.w": "pmadd.ub.sw", "pshuf.b": "pshuf.b"}  # AVX2's names
 
 
 def why_not(name):
     """None if `running` can run this instruction set."""
-    if name in HOST.instruction_sets or WITHOUT_VNNI.get(name) in HOST.instruction_sets:
+    if name in HOST.instruction_sets or (name != "neon" and "avx2" in HOST.instruction_sets):
         return None
     if name == "neon":
         return None if all(map(shutil.which, ARM_TOOLS)) else f"needs {' and '.join(ARM_TOOLS)}"
@@ -46,18 +46,30 @@ def running(name):
             patch(program, "_data_ptr", emulator.address_of)
             patch(torch.Tensor, "data_ptr", lambda tensor: emulator.address_of(tensor))
         elif name not in HOST.instruction_sets:
-            patch(Builder, "call", _call_with_modelled_vnni)
-            engine = compiler._engine(WITHOUT_VNNI[name])
+            patch(Builder, "call", _call_on_avx2)
+            patch(Builder, "opaque", lambda b, value, register="r": value)
+            engine = compiler._engine("avx2")
             patch(compiler, "_engine", lambda _: engine)
         patch(program, "new_empty", guarded_output)
         stack.enter_context(on_processor(HOST.limited_to(name)))
         yield
 
 
-def _call_with_modelled_vnni(b, name, result, *arguments, call=Builder.call):
-    """From Intel's manual: a lane adds its four products of unsigned by signed bytes, or its two of int16."""
-    if ".vpdp" not in name:
+def _call_on_avx2(b, name, result, *arguments, call=Builder.call):
+    """AVX-512's intrinsics by their definitions in Intel's manual. LLVM itself halves all other wide vectors."""
+    if not name.startswith("llvm.x86.avx512."):
         return call(b, name, result, *arguments)
+    if narrow := _HALVES.get(name.removeprefix("llvm.x86.avx512.").removesuffix(".512")):
+        halves = ([x.pick(range(at * x.count // 2, (at + 1) * x.count // 2)) for x in arguments] for at in (0, 1))
+        kind = vector(result.element, result.count // 2)
+        return b.concatenate([call(b, f"llvm.x86.avx2.{narrow}", kind, *half) for half in halves])
+    if ".permvar." in name:
+        table, indices = arguments
+        out = b.constant(vector(F32, 16), 0)
+        for at in range(16):
+            out = b.select((indices & 15).equals(at), table.pick([at] * 16), out)
+        return out
+    # VNNI: a lane adds its four products of unsigned by signed bytes, or its two of int16.
     (sums, left, right), element, count = arguments, *((I8, 4) if "busd" in name else (I16, 2))
     products = left.view(element).to(I32, signed=element == I16) * right.view(element).to(I32)
     return sum((products.pick(range(first, products.count, count)) for first in range(count)), sums)
@@ -76,6 +88,7 @@ int torch_parallel_for(long begin, long end, long grain, void work(long, long, v
     work(middle, end, context);
     return 0;
 }
+int torch_get_num_threads(unsigned *count) { return *count = 2, 0; }
 int main(int count, char **arguments) {
     int file = open(arguments[1], O_RDWR);
     long *memory = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);

@@ -118,7 +118,9 @@ def test_quantized_activations_are_exact_at_the_ends_of_their_range(instruction_
     rhs = quantized(40, 256, scheme=weight)
     for column, byte in enumerate((0x00, 0x7F, 0x80, 0xFF, 0x77, 0x88)):
         rhs.data[column] = byte
-    check(lhs, parts(rhs.data, rhs.scale.abs() * 0 + 1, weight, rhs.zero), exact=True, out_dtype=F32)
+    rhs = parts(rhs.data, rhs.scale.abs() * 0 + 1, weight, rhs.zero)
+    for rows in (slice(None), slice(0, 1), slice(1, 2)):
+        check(parts(lhs.data[rows], lhs.scale[rows], "int8-channel"), rhs, exact=True, out_dtype=F32)
 
 
 @pytest.mark.parametrize("precision", ["int16", "int8"])
@@ -127,7 +129,8 @@ def test_the_largest_integer_sums_neither_wrap_nor_saturate(instruction_set, sch
     x = torch.tensor([[1.0], [-1.0]]).expand(2, 256) * (2 - 2**-23)
     codes = torch.tensor([0xFF, 0x77, 0] * 6, dtype=torch.uint8)[:, None].repeat(1, 32 * ALL_BITS[scheme.split("-")[0]])
     zero = torch.zeros(18, 2) if scheme[0] == "u" else None
-    check(plain(x), parts(codes, torch.ones(18, 2), scheme, zero), precision=precision)
+    for rows in (x, x[:1], x[1:]):
+        check(plain(rows), parts(codes, torch.ones(18, 2), scheme, zero), precision=precision)
 
 
 @pytest.mark.parametrize("precision", ["ieee", "int16", "int8"])
@@ -200,6 +203,7 @@ def test_no_read_past_any_edge(kernels, k, at_start):
         for scheme in ("uint4-g32", "int4-g32-mn"):
             weight, terms = quantized(n, 2 * k, scheme=scheme), {"bias": integers(n), "residual": integers(5, n)}
             check(dense(5, 2 * k), weight, exact=True, at_start=at_start, **terms)
+            check(dense(1, 2 * k, dtype=BF16), weight, exact=True, at_start=at_start, out_dtype=F32)
 
 
 @pytest.mark.parametrize("where", ["lhs", "rhs", "scale", "batch", "residual"])
@@ -264,6 +268,18 @@ def test_a_row_s_bits_depend_neither_on_m_nor_on_the_threads(kernels, dtype, sch
     whole = rows(x, 1)
     for part in (slice(None), 7, slice(3, 5), slice(1, 16), slice(None, None, 3)):
         assert torch.equal(rows(x[part], 3), whole[part])
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+@pytest.mark.parametrize(
+    "scheme", ["int2-g16", "uint2-g64", "int4-g16", "iq4-g32", "uint4-g64", "e2m1-g128", "int8-g16", "uint8-channel"]
+)
+def test_one_row_has_the_bits_that_it_has_among_others(instruction_set, scheme, precision):
+    """It has a K loop of its own, whose shuffles depend on how many spans a vector holds."""
+    x, weight = torch.randn(2, 432), lmm.quantize(torch.randn(41, 432), scheme).T
+    both, one = (lmm.mm(rows, weight, strategy=f"auto:precision={precision}") for rows in (x, x[:1]))
+    assert torch.equal(one, both[:1])
+    torch.testing.assert_close(one.double(), x[:1].double() @ weight.dequantize().double(), rtol=0, atol=0.6)
 
 
 @pytest.mark.parametrize("scheme", ["int4-g128", "nvfp4", "int8-channel", "uint4-g32", "e4m3-b128x128"])

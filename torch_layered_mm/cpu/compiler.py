@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import torch
 
-from .config import DIRECT_ROWS, PANEL, EncodeConfig, KernelConfig
-from .kernels import batch, encode, epilogue, global_, groups, rows
+from .config import DIRECT_ROWS, PANEL, EncodeConfig, KernelConfig, WeightConfig
+from .kernels import batch, encode, epilogue, global_, groups, rows, vecmat
 from .kernels.tile import INSTRUCTION_SETS
 
 Entry = Callable[..., int]
@@ -45,11 +45,17 @@ def functions_of(config: KernelConfig, row_count: int) -> list[Function]:
     heights = [*range(1, DIRECT_ROWS + 1), PANEL]
     counts = [row_count] if config.ids is None else heights[: heights.index(row_count) + 1]
     first, last = Function(rows.generate, (config.rows,)), Function(epilogue.generate, (config.epilogue,))
-    products = [Function(global_.generate, (config.weight, count)) for count in counts]
+    products = [_k_loop(config.weight, count) for count in counts]
     shared = config.weight, batch.Layers(first.name, tuple(each.name for each in products), last.name)
     if config.ids is None:
         return [first, *products, last, Function(batch.generate, shared)]
     return [first, *products, last, Function(groups.generate, (*shared, row_count, config.ids))]
+
+
+def _k_loop(config: WeightConfig, row_count: int) -> Function:
+    if row_count == 1 and vecmat.serves(config):
+        return Function(vecmat.generate, (config,))
+    return Function(global_.generate, (config, row_count))
 
 
 def can_execute() -> bool:
@@ -95,7 +101,8 @@ def _engine(instruction_set: str) -> llvm.ExecutionEngine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     library = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.[sd]*"))))
-    llvm.add_symbol("torch_parallel_for", ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value)
+    for name in ("torch_parallel_for", "torch_get_num_threads"):
+        llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
     return llvm.create_mcjit_compiler(
         llvm.parse_assembly(""), machine(instruction_set, llvm.get_process_triple(), jit=True)
     )

@@ -7,9 +7,10 @@
         readers.py      brings a stage of the weight's codes into words, one column in each lane
         stage.py        decodes a word into multiplicands
         tile.py         multiplies and adds; the table of instruction sets
+      vecmat.py       the K loop for one row, which needs no stage
       epilogue.py     alpha, bias, activation, residual, and the write
     encode.py       a kernel of its own, which quantizes activations
 
-A vector lane is an output column throughout, so scales load as they are stored and nothing is summed across lanes.
-They may import `backends.cpu.config` and `call`.
+Wherever a scale is applied, a vector lane is an output column, so scales load as they are stored.
+They may import `cpu.config` and `call`.
 """

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...integers import cdiv
 from ..config import ADDRESSES, BATCH_FIELDS, DEPTH, NO_MEMORY, PART, WeightConfig
+from . import vecmat
 from .builder import I32, I64, VOID, Builder, Value
 from .readers import LINE, StageLayout
 from .rows import record_bytes
@@ -18,8 +19,9 @@ from .views import TASK_FIELDS, Struct, call_at
 
 STRIP_ROWS = (48, 256)  # enough to repay decoding the weight again for each strip
 STRIP_BYTES = 4 << 20  # of the packed lhs, within those rows
-BLOCK_COLUMNS = 1024  # of a weight that is contiguous along N, which is then read in long lines
+BLOCK_COLUMNS = 1024  # for one row, or of a weight that is contiguous along N, which is then read in long lines
 THREAD_WORK = 1 << 18  # the least that is worth a thread, in weights times (rows + 3)
+PACKING = 28  # packing a row takes as long as decoding about half as many columns
 
 _SHARED_FIELDS = ("call", "status", "rows", "strips", "tiles")
 
@@ -37,7 +39,9 @@ def generate(name: str, config: WeightConfig, layers: Layers) -> Builder:
     _generate_worker(b, f"{name}_worker", config, layers)
     call = call_at(*b.function(name, 1))
     m, shared = call["m"], Struct(b.stack(8 * len(_SHARED_FIELDS)), _SHARED_FIELDS)
-    rows = strip_height(m, most_rows(call, config), config)
+    with b.when(m > STRIP_ROWS[0], most := [most_rows(call, config)]):
+        most[0] = _for_each_thread(call, most[0])
+    rows = strip_height(m, most[0], config)
     strips, tiles = cdiv(m, rows), tile_count(call, config)
     shared["call"], shared["status"] = call.address, 0
     shared["rows"], shared["strips"], shared["tiles"] = rows, strips, tiles
@@ -61,6 +65,15 @@ def tile_count(call: Struct, config: WeightConfig) -> Value:
 def most_rows(call: Struct, config: WeightConfig) -> Value:
     b = call.address.b
     return b.minimum(b.maximum(STRIP_BYTES // _row_bytes(call, config), STRIP_ROWS[0]), STRIP_ROWS[1])
+
+
+def _for_each_thread(call: Struct, most: Value) -> Value:
+    """Threads that share a strip each pack its rows, and those that don't each decode the weight. Which is less?"""
+    b, m = most.b, call["m"]
+    b.call("torch_get_num_threads", I32, place := b.stack(4))
+    threads = b.select(call["share"] > 0, 1, b.load(I32, place).to(I64))
+    strips = cdiv(cdiv(m, most), threads) * threads
+    return b.select(call["n"] * threads < PACKING * m, cdiv(m, strips), most)
 
 
 def strip_height(m: Value, most: Value, config: WeightConfig) -> Value:
@@ -94,7 +107,7 @@ def working(shared: Struct, config: WeightConfig) -> Iterator[tuple[Struct, list
     b = shared.address.b
     task, rows = Struct(b.stack(8 * len(TASK_FIELDS)), TASK_FIELDS), shared["rows"]
     packed_lhs = rows * _row_bytes(call_at(shared["call"]), config)
-    stage, totals = StageLayout(config).size, 4 * rows * _block_columns(config)
+    stage, totals = StageLayout(config).size, 4 * b.maximum(rows * _block_columns(config), BLOCK_COLUMNS)
 
     scratch = b.call("malloc", I64, LINE + stage + totals + packed_lhs)
     status = [b.index(NO_MEMORY)]
@@ -119,6 +132,8 @@ def compute_tiles(
     b, width = first.b, INSTRUCTION_SETS[config.tile.instruction_set].columns
     b.call(layers.rows, I64, call.address, task.address)
     end, block = b.minimum(stop * width, call["n"]), b.index(_block_columns(config))
+    if vecmat.serves(config):
+        block = b.select(task["rows"].equals(1), BLOCK_COLUMNS, block)
     with b.loop(first * width, end, block, status) as column:
         task["first_column"], task["columns"] = column, b.minimum(block, end - column)
         for count, product in enumerate(layers.products, 1):

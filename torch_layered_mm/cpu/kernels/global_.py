@@ -1,9 +1,10 @@
-"""The global layer: the one K loop, which sums a block of the output into `totals`, as [tile][row][column].
+"""The global layer: the K loop, which sums a block of the output into `totals`, as [tile][row][column].
 
 A few rows multiply the weights as they are decoded. More rows decode a stage once into a panel, and then take it a
 tile of rows at a time. Both do the same operations in the same order, so a row's bits don't depend on M.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -12,8 +13,8 @@ from ...integers import cdiv
 from ..config import DEPTH, PANEL, WeightConfig
 from .builder import F32, I32, I64, Builder, Value, vector
 from .readers import LINE, Reader
-from .rows import SCALE, START, SUM, header_at, record_bytes
-from .stage import decode, integers_of
+from .rows import START, add_span, header_at, record_bytes, step_at, word_at
+from .stage import decode, integers_of, most_steps
 from .tile import INSTRUCTION_SETS, dot_of
 from .views import begin_task
 
@@ -87,10 +88,7 @@ class _Stage:
         self.multiplicands = vector(I32, self.isa.lanes) if self.tile.is_integer else self.floats
         self.run = self.per_word  # values of K in the innermost loop's body
         if self.tile.is_integer:
-            steps = RUN_STEPS  # or as many as int16 sums hold
-            while self.dot.is_narrow and steps * 2 * integers_of(self.tile).top * 128 > 2**15:
-                steps //= 2
-            self.run = min(self.tile.span, steps * self.per_step)
+            self.run = min(self.tile.span, min(RUN_STEPS, most_steps(self.tile)) * self.per_step)
 
     def decoded(self, offset: Value) -> Iterator[tuple[Value, ...]]:
         words = self.memory + offset // self.per_word * self.layout.row
@@ -144,9 +142,14 @@ class _Stage:
             with nullcontext(first) if self.run == tile.span else runs as offset:
                 self._prefetch(fetch if self.config.along_k else None, offset, level=2)
                 self._prefetch(next_lhs if weights == self.from_panel else None, offset, level=1)
-                x, element = packed_lhs + offset * tile.multiplicand.itemsize, self.multiplicands.element
-                sums[:] = self.dot.run(sums, weights(offset), rows, x, record_bytes(tile), element)
+                x = functools.partial(self._multiplicand, word_at(packed_lhs, offset, tile))
+                sums[:] = self.dot.run(sums, weights(offset), rows, x)
             self._add_to_totals(sums, headers, first, totals)
+
+    def _multiplicand(self, first: Value, row: int, step: int) -> Value:
+        return self.b.load(
+            self.multiplicands.element, first + (row * record_bytes(self.tile) + step_at(step, self.tile))
+        )
 
     def _prefetch(self, fetch: Fetch | None, offset: Value, level: int) -> None:
         """One run's share."""
@@ -160,17 +163,12 @@ class _Stage:
         return self.b.constant(self.multiplicands, 0)
 
     def _add_to_totals(self, sums: list[Value], headers: list[Value], offset: Value, totals: Value) -> None:
-        """Integer sums get their zeros and scales here, once for each span."""
-        b, lanes = self.b, self.isa.lanes
+        b = self.b
         scales, zeros = (x.at(offset) if x and self.tile.is_integer else None for x in (self.scales, self.zeros))
         for index, value in enumerate(sums):
             row, part = divmod(index, len(self.parts))
-            place = totals + (row * self.layout.row + self.parts[part])
+            total = b.load(self.floats, place := totals + (row * self.layout.row + self.parts[part]))
             if scales is None:
-                b.store(place, b.load(self.floats, place) + value)
-                continue
-            value = value.to(F32)
-            if zeros:  # not fused, so that codes equal to their zero give exactly 0
-                value -= zeros[part] * b.load(F32, headers[row] + SUM).splat(lanes)
-            value *= b.load(F32, headers[row] + SCALE).splat(lanes)
-            b.store(place, b.fma(value, scales[part], b.load(self.floats, place)))
+                b.store(place, total + value)
+            else:
+                b.store(place, add_span(total, value, headers[row], scales[part], zeros[part] if zeros else None))

@@ -58,8 +58,11 @@ class Factors:
                     b.store(self.staged + 4 * (offset + part * DEPTH), view.load(first, k0 + offset, count=16))
             return
         with b.loop(0, depth, group) as offset:
-            b.prefetch(view.address(column + 2 * isa.columns, k0 + offset))
-            b.store(self.staged + offset // group * self.layout.row, view.load(column, k0 + offset, count=isa.columns))
+            b.store(self.staged + offset // group * self.layout.row, self.load(column, k0 + offset, isa.columns))
+
+    def load(self, column: Value, k: Value, count: int, is_inside: bool = False) -> Value:
+        self.b.prefetch(self.view.address(column + 2 * self.isa.columns, k))
+        return self.view.load(column, k, count=count, is_inside=is_inside)
 
     def at(self, offset: Value) -> list[Value]:
         """For each vector of the tile, at an offset along K."""
@@ -95,7 +98,7 @@ class Reader:
         b, isa, row = self.b, self.isa, self.layout.row
         side = min(LINE, DEPTH * self.bits // 8)
         length = cdiv(depth * self.bits, 8 * side) * side
-        source, stride = self._readable(self.codes + column * self.stride + k0 * self.bits // 8, isa.columns, length)
+        source, stride = self.readable(self.codes + column * self.stride + k0 * self.bits // 8, isa.columns, length)
         with b.loop(0, length, side) as offset:
             line = source + offset
             for first in range(0, isa.columns, isa.lanes):
@@ -132,7 +135,7 @@ class Reader:
         b, lanes, field = self.b, self.isa.lanes, self.config.field_bits
         lines_per_word, words = 32 // field, cdiv(depth * self.bits, 32)
         start = self.codes + k0 * self.bits // field * self.stride + column * field // 8
-        source, stride = self._readable(start, words * lines_per_word, b.index(self.isa.columns * field // 8))
+        source, stride = self.readable(start, words * lines_per_word, b.index(self.isa.columns * field // 8))
         # The block's next stages are fetched in the order of memory, an equal share with each tile of this one.
         width, step = (
             cdiv(self.columns, self.isa.columns) * self.isa.columns * field // 8,
@@ -166,7 +169,7 @@ class Reader:
         shifts = b.constant(vector(I32, lanes), [lane * field % width for lane in range(lanes)])
         return (pieces.pick(lane * field // width for lane in range(lanes)) >> shifts) & 2**field - 1
 
-    def _readable(self, start: Value, lines: Value | int, length: Value) -> list[Value]:
+    def readable(self, start: Value, lines: Value | int, length: Value) -> list[Value]:
         """The address and the stride at which `lines` of `length` bytes may be read.
 
         Reading past N or K inside the tensor is harmless, as nothing uses those codes. At its end they are copied.

@@ -2,7 +2,7 @@
 
 The packed lhs has a record for each stage of K and each row, rows innermost:
 
-    DEPTH multiplicands, in the decoder's order, with zeros past K
+    DEPTH multiplicands, with zeros past K. Integers are in planes, one for each step that a word of codes becomes
     with integers, for each span: its scale, the sum of its multiplicands, and what the weights' bias takes from a sum
 """
 
@@ -13,7 +13,7 @@ import torch
 from ..config import DEPTH, RowsConfig, TileConfig
 from .builder import F32, I32, Builder, Value, vector
 from .numbers import stored_type
-from .stage import integers_of, order_of
+from .stage import integers_of, steps_of
 from .views import View, begin_task, row_at
 
 SCALE, SUM, START = 0, 4, 8  # offsets in a span's header
@@ -25,9 +25,28 @@ def record_bytes(tile: TileConfig) -> int:
     return DEPTH * tile.multiplicand.itemsize + (DEPTH // tile.span * _HEADER if tile.is_integer else 0)
 
 
-def header_at(record: Value, offset: Value, tile: TileConfig) -> Value:
-    """The header of the span at an offset along K."""
-    return record + offset // tile.span * _HEADER + DEPTH * tile.multiplicand.itemsize
+def word_at(record: Value, offset: Value, tile: TileConfig) -> Value:
+    """The first step's multiplicands at an offset along K."""
+    return record + (offset * tile.format.bits // 8 if tile.is_integer else 4 * offset)
+
+
+def step_at(step: int, tile: TileConfig, words: int = 1) -> int:
+    """How far from those a later step's are, when so many words are decoded at once."""
+    load, plane = divmod(step, steps_of(tile) if tile.is_integer else 1)
+    return plane * DEPTH * tile.format.bits // 8 + 4 * words * load
+
+
+def header_at(record: Value, offset: Value, tile: TileConfig, later: int = 0) -> Value:
+    """The header of the span at an offset along K, or of a later one."""
+    return record + offset // tile.span * _HEADER + (DEPTH * tile.multiplicand.itemsize + later * _HEADER)
+
+
+def add_span(total: Value, sums: Value, header: Value, scale: Value, zero: Value | None) -> Value:
+    """Integer sums get their zeros and scales here, once for each span."""
+    b, value = total.b, sums.to(F32)
+    if zero is not None:  # not fused, so that codes equal to their zero give exactly 0
+        value -= zero * b.load(F32, header + SUM).splat(total.count)
+    return b.fma(value * b.load(F32, header + SCALE).splat(total.count), scale, total)
 
 
 def generate(name: str, config: RowsConfig) -> Builder:
@@ -37,7 +56,6 @@ def generate(name: str, config: RowsConfig) -> Builder:
     data = View(config.data, call, task, axis=1, size=k)
     scales = config.scale and View(config.scale, call, task, axis=1, size=k)
     count = math.gcd(tile.span, config.scale.blocks[1] if config.scale else 0)
-    order = order_of(tile)
 
     with b.loop(0, k, DEPTH) as k0, b.loop(0, rows) as row, b.loop(0, DEPTH, count) as offset:
         record = packed_lhs + (k0 // DEPTH * rows + row) * record_bytes(tile)
@@ -50,13 +68,15 @@ def generate(name: str, config: RowsConfig) -> Builder:
             with b.when(at + count > k, x, rarely=True):
                 inside = b.constant(vector(I32, count), list(range(count))) < (k - at).to(I32).splat(count)
                 x[0] = b.select(inside, x[0], 0)
-            values = x[0]
+            values, place = x[0], word_at(record, offset, tile)
             if tile.is_integer:
                 values, scale = _rounded(values, tile.multiplicand) if scale is None else (values.to(I32), scale)
                 _write_header(header_at(record, offset, tile), values, scale, tile)
                 values = values.to(stored_type(tile.multiplicand))
-                values = values.pick(word + position for word in range(0, count, len(order)) for position in order)
-            b.store(record + offset * tile.multiplicand.itemsize, values)
+                for step in range(steps := steps_of(tile)):
+                    b.store(place + step_at(step, tile), values.pick(range(step, count, steps)))
+            else:
+                b.store(place, values)
     b.finish()
     return b
 

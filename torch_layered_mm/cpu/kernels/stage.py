@@ -17,7 +17,7 @@ import torch
 from llvmlite import ir
 
 from ...quant.formats import Format
-from ..config import TileConfig
+from ..config import DEPTH, TileConfig
 from .builder import F32, I8, I16, I32, Value, vector
 from .numbers import stored_type, to_float32
 from .tile import INSTRUCTION_SETS, InstructionSet, dot_of
@@ -50,15 +50,14 @@ def integers_of(tile: TileConfig) -> Integers:
     return integers._replace(bias=integers.bias - 128) if is_too_wide else integers
 
 
-def order_of(tile: TileConfig) -> list[int]:
-    """The positions in a word, in the order in which `decode` gives them."""
-    count, steps = 32 // tile.format.bits, steps_of(tile)
-    return [position for step in range(steps) for position in range(step, count, steps)]
-
-
 def steps_of(tile: TileConfig) -> int:
-    """How many vectors a word becomes."""
+    """How many vectors a word becomes. Of integers, each has every so many of its positions."""
     return 8 * tile.multiplicand.itemsize // tile.format.bits
+
+
+def most_steps(tile: TileConfig) -> int:
+    """How many steps a sum holds before it must be folded."""
+    return 1 << (2**15 // (2 * integers_of(tile).top * 128)).bit_length() - 1 if dot_of(tile).is_narrow else DEPTH
 
 
 def decode(words: Value, tile: TileConfig) -> Iterator[Value]:
@@ -113,7 +112,7 @@ def _table_floats(words: Value, format: Format, isa: InstructionSet) -> Iterator
     turned = words.view(I8).pick(i - i % 16 + i % 4 * 4 + i % 16 // 4 for i in range(4 * isa.lanes))
     planes = list(zip(*(struct.pack("<f", value) for value in format.table), strict=True))
     even, odd = _fields(turned, 4, 8)
-    for codes in _halves(even, odd, 32):  # a word's first four positions, then its last four
+    for codes in halves(even, odd, 32):  # a word's first four positions, then its last four
         yield from (x.view(F32) for x in interleave([_look_up_bytes(list(plane), codes, isa) for plane in planes], 8))
 
 
@@ -154,11 +153,11 @@ def interleave(vectors: list[Value], bits: int) -> list[Value]:
     """Takes `bits` from each of four vectors in turn, within each 128 bits, as x86's unpack and NEON's zip do."""
 
     first, second, third, fourth = vectors
-    pairs = zip(_halves(first, second, bits), _halves(third, fourth, bits), strict=True)
-    return [half.view(I32) for left, right in pairs for half in _halves(left, right, 2 * bits)]
+    pairs = zip(halves(first, second, bits), halves(third, fourth, bits), strict=True)
+    return [half.view(I32) for left, right in pairs for half in halves(left, right, 2 * bits)]
 
 
-def _halves(left: Value, right: Value, bits: int) -> list[Value]:
+def halves(left: Value, right: Value, bits: int) -> list[Value]:
     """The same for two vectors."""
     left, right = left.view(ir.IntType(bits)), right.view(ir.IntType(bits))
     count, piece = left.count, 128 // bits

@@ -27,18 +27,18 @@ class Dot(NamedTuple):
         return self.element == I16
 
     def run(
-        self, sums: list[Value], steps: Iterable[tuple[Value, ...]], rows: int, x: Value, stride: int, element: Type
+        self, sums: list[Value], steps: Iterable[tuple[Value, ...]], rows: int, x: Callable[[int, int], Value]
     ) -> list[Value]:
         """Adds some steps to `sums`, which has a vector for each row and each part of the tile.
 
-        `x` is the first row's address. An instruction that takes several rows at once overrides this loop.
+        `x` loads four bytes for a row and a step. An instruction that takes several rows at once overrides this loop.
         """
         lanes = sums[0].count
         zero = sums[0].b.constant(vector(self.element, lanes * self.sums_per_lane), 0)
         partial = [zero if self.fold else total for total in sums]
         for step, vectors in enumerate(steps):
             for row in range(rows):
-                four_bytes = x.b.load(element, x + (row * stride + 4 * step)).splat(lanes)
+                four_bytes = x(row, step).splat(lanes)
                 for index, weights in enumerate(vectors, row * len(vectors)):
                     partial[index] = self.step(partial[index], weights, four_bytes)
         if self.fold is None:
@@ -57,6 +57,7 @@ class InstructionSet(NamedTuple):
     int8: Dot
     look_up_bytes: str  # an intrinsic that indexes 16 bytes, within each 128 bits
     look_up_floats: str | None = None  # one that indexes 16 floats by the low four bits of each lane
+    register: str = "v"  # a vector's, as inline assembly names it
 
     @property
     def columns(self) -> int:
@@ -145,7 +146,7 @@ INSTRUCTION_SETS = {
         {"neon": "neon", "dot": "dotprod"}, (), {torch.bfloat16: ("bf16",)}, lanes=4, vectors=4, rows=4,
         int16=_widening(),
         int8=_fused("llvm.aarch64.neon.sdot.v4i32.v16i8", I8),
-        look_up_bytes="llvm.aarch64.neon.tbl1.v16i8",
+        look_up_bytes="llvm.aarch64.neon.tbl1.v16i8", register="w",
     ),
 }  # fmt: skip
 

@@ -61,7 +61,7 @@ class View:
     def scalar(self, *position: Value) -> Value:
         return to_float32(self.b.load(self.element, self.address(*position)), self.config.dtype)
 
-    def load(self, *position: Value, count: int) -> Value:
+    def load(self, *position: Value, count: int, is_inside: bool = False) -> Value:
         """As float32, from a multiple of `count` on. Past the end, the last value repeats."""
         b, block, first = self.b, self.config.blocks[self.axis], position[self.axis]
         if block % count == 0:
@@ -73,8 +73,9 @@ class View:
             source = [self._gather(position, count)]
         else:
             source = [self.address(*position)]
-            with b.when(first + count > self.size, source, rarely=True):
-                source[0] = self._gather(position, count)
+            if not is_inside:
+                with b.when(first + count > self.size, source, rarely=True):
+                    source[0] = self._gather(position, count)
         return to_float32(b.load(vector(self.element, count), source[0]), self.config.dtype)
 
     def store(self, *position: Value, values: Value) -> None:
