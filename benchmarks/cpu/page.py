@@ -11,7 +11,7 @@ Times = dict[str, dict[str, float]]  # microseconds by contender and M
 
 ROWS = (1, 4, 16, 128)
 TOKENS = (1, 16, 256)
-DENSE = "float32 torch"
+DENSE, ONNX_RUNTIME = "float32 torch", "ONNX Runtime"
 TITLES = {
     "int4-g128 int8": "`int4-g128`, `precision=int8`",
     "int4-g128 bfloat16": "`int4-g128`, bfloat16",
@@ -51,6 +51,15 @@ def _products(report: Report) -> str:
     return "\n\n".join(
         _products_table(shape, count, by_threads[count][shape]) for shape in shapes for count in by_threads
     )
+
+
+def _onnx_runtime(report: Report) -> str:
+    def row(title: str, times: Times) -> list[str]:
+        ours = next(iter(times.values()))
+        return [title, *(f"{ours[m] / time:.2f}" for m, time in times[ONNX_RUNTIME].items())]
+
+    header = ["time beside ONNX Runtime's", *(f"M = {m}" for m in ROWS)]
+    return table(header, (row(*item) for item in report["onnx-runtime"].items()))
 
 
 def _schemes(report: Report) -> str:
@@ -147,6 +156,7 @@ def _gguf_model(report: Report) -> str:
 
 SECTIONS: dict[str, Callable[[Report], str]] = {
     "products": _products,
+    "onnx-runtime": _onnx_runtime,
     "schemes": _schemes,
     "host": _host,
     "model": functools.partial(_speeds, "model", "tokens"),

@@ -124,15 +124,21 @@ def race(field: Sequence[Contender], x: Tensor, seconds: float) -> dict[str, flo
     return best
 
 
-def measure(shape: str, names: Sequence[str], rows: Sequence[int], seconds: float) -> dict[str, dict[str, float]]:
-    """Microseconds by contender and M, for a weight of `NxK`."""
-    torch.manual_seed(0)
-    weight, times = torch.randn(*map(int, shape.split("x"))), dict[str, dict[str, float]]()
-    with contenders(weight, names) as field:
-        for m in rows:
-            for name, least in race(field, torch.randn(m, weight.shape[1]), seconds).items():
-                times.setdefault(name, {})[str(m)] = round(least * 1e6, 1)
+def by_rows(field: Sequence[Contender], k: int, rows: Sequence[int], seconds: float) -> dict[str, dict[str, float]]:
+    """Microseconds by contender and M."""
+    times = dict[str, dict[str, float]]()
+    for m in rows:
+        for name, least in race(field, torch.randn(m, k), seconds).items():
+            times.setdefault(name, {})[str(m)] = round(least * 1e6, 1)
     return times
+
+
+def measure(shape: str, names: Sequence[str], rows: Sequence[int], seconds: float) -> dict[str, dict[str, float]]:
+    """For a weight of `NxK`."""
+    torch.manual_seed(0)
+    weight = torch.randn(*map(int, shape.split("x")))
+    with contenders(weight, names) as field:
+        return by_rows(field, weight.shape[1], rows, seconds)
 
 
 def tiny_layers() -> dict[str, float]:

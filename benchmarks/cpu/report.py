@@ -16,7 +16,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-from benchmarks.cpu import encoder, experts, generating, ggml, gguf_model, model, page, products
+from benchmarks.cpu import encoder, experts, generating, ggml, gguf_model, model, onnx_products, page, products
 from torch_layered_mm.backends.prepare import on_processor
 from torch_layered_mm.cpu.processor import host
 
@@ -81,6 +81,7 @@ def main() -> None:
 
     parts: dict[str, Callable[[], Any]] = {
         "products": lambda: on_threads(all_shapes, options.threads),
+        "onnx-runtime": lambda: onnx_products.measure(2 * options.seconds),
         "schemes": lambda: schemes(options.shapes[0], options.seconds),
         "host": lambda: {"layers": products.tiny_layers(), "compiling": model.seconds_compiling()},
         "model": lambda: on_threads(generating.small_model, options.threads[-1:]),
