@@ -33,9 +33,8 @@ def _session(packed: lmm.QuantizedTensor, count: int) -> Any:
         outputs.append(helper.make_tensor_value_info(f"y{at}", TensorProto.FLOAT, ["m", n]))
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["m", k])
     versions = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(
-        helper.make_graph(nodes, "g", [x], outputs, weights), opset_imports=versions, ir_version=9
-    )
+    graph = helper.make_graph(nodes, "products", [x], outputs, weights)
+    model = helper.make_model(graph, opset_imports=versions, ir_version=9)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
