@@ -1,22 +1,29 @@
 """The public functions on whole models. It imports `nn`, and `hf` only when a transformers model needs it."""
 
+import glob
 import importlib
 import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from .calibrating.budget import Budget
+from .calibrating.calibrate import calibrate
+from .calibrating.inputs import Input, inputs_of
+from .calibrating.sensitivity import costs_without_data
 from .call.strategy import Strategy
 from .errors import InvalidInputError, UnavailableError
-from .nn.convert import convert_model
-from .nn.names import Overrides, checked_names
+from .nn.convert import install, layer_options, quantize_weights
+from .nn.libraries import pretrained_of
+from .nn.names import Overrides, checked_names, checked_overrides
 from .nn.report import Report
 from .nn.restore import restore_model
 from .nn.swiglu import fuse_mlps
-from .nn.weights import gives_the_scheme, select
+from .nn.weights import Weight, gives_the_scheme, select, warn_of_two_bits
 from .quant.scheme import Scheme
 from .replaying.handle import Handle, Replacements, replacements_of
 
@@ -30,7 +37,10 @@ def quantize_model(
     modules_to_not_convert: Sequence[str] | None = None,
     activation_scheme: Scheme | str | None = None,
     strategy: Strategy | str | None = None,
-    search: bool = False,
+    search: bool | None = None,
+    calibration: Any = None,
+    bits: float | None = None,
+    seed: int = 0,
     progress: bool | None = None,
 ) -> Report:
     """Quantizes the weights of a model's linear layers and experts in place, and puts them on the operator.
@@ -50,11 +60,30 @@ def quantize_model(
         activation_scheme: the quantized layers also quantize their input, on every call; a language head only if
             `overrides` gives its scheme.
         strategy: for every layer that is converted, such as `auto:precision=int8`. None leaves a `Linear` its own.
-        search: as in `quantize`.
+        search: as in `quantize`. By default, schemes of under 8 bits get it.
+        calibration: "self" for text that the model samples, token ids, or an iterable of the model's inputs, each a
+            tensor, a tuple or a dict. Scales and codes are then chosen for the outputs that those give.
+        bits: a budget for the mean bits a weight, scales included, outside the embedding and the head. The layers
+            that suffer most get more than the scheme's.
+        seed: for what calibration samples.
         progress: shows a bar; by default only in a terminal or a notebook.
     """
-    weights = select(_checked(model), scheme, overrides, filter, checked_names(modules_to_not_convert), search)
-    report = convert_model(model, weights, activation_scheme, strategy, progress)
+    left_out, rounds_inputs = checked_names(modules_to_not_convert), activation_scheme is not None
+    weights = select(_checked(model), scheme, overrides, filter, left_out, search, rounds_inputs)
+    options = layer_options(weights, activation_scheme, strategy)
+    budget = None if bits is None else Budget(model, weights, bits, search)
+    if calibration is None:
+        chosen = budget.spend(costs_without_data(budget.ladders)) if budget else {}
+        warn_of_two_bits(weights)
+        report = install(model, weights, *quantize_weights(weights, progress), options)
+    else:
+        _check_calibration(model, weights, search, seed)
+        found = calibrate(model, weights, _inputs(calibration, model, seed, progress), budget, options, seed, progress)
+        chosen, report = found.chosen, install(model, weights, found.packed, found.errors, options)
+        report = replace(report, uncalibrated=found.uncalibrated, divergence=found.divergence)
+    given = {pattern: str(x) if x else None for pattern, x in checked_overrides(overrides).items()}
+    chosen = {glob.escape(name): x for name, x in chosen.items()}
+    report = replace(report, overrides=chosen | given, bits=budget.mean() if budget else None)
     _in_transformers("mark", model)
     if scheme is not None and not gives_the_scheme(weights):
         cause = "the quantized ones stay as they are" if report.kept else "print the report to see why"
@@ -143,6 +172,45 @@ def _checked(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InvalidInputError(f"model is a {type(model).__name__}; expected an nn.Module")
     return model
+
+
+def _check_calibration(model: nn.Module, weights: list[Weight], search: bool | None, seed: int) -> None:
+    if type(seed) is not int or not 0 <= seed < 2**63:
+        raise InvalidInputError(f"seed is {seed!r}; expected an integer from 0 to 2**63 - 1")
+    if search is not None and not search:
+        raise InvalidInputError("search is False, but calibration searches for scales; expected only one of them")
+    if not gives_the_scheme(weights):
+        raise InvalidInputError(
+            "calibration is given, but no layer is to be quantized; expected a dense model and a scheme"
+        )
+    if any(weight.recipe and weight.tensor.is_meta for weight in weights):
+        raise InvalidInputError("calibration is given, but the model is on the meta device; expected its values")
+
+
+def _inputs(calibration: Any, model: nn.Module, seed: int, progress: bool | None) -> Callable[[], list[Input]]:
+    """What can be checked is checked now. The result samples what is missing."""
+    inner = pretrained_of(model)
+    sampling = from_hf("calibration", "sampling") if inner is not None and inner.can_generate() else None
+    is_own = isinstance(calibration, str) and calibration == "self"
+    if is_own and (sampling is None or inner.main_input_name != "input_ids"):
+        cause = (
+            f"it starts from {inner.main_input_name}" if sampling else "it is no transformers model that can generate"
+        )
+        raise InvalidInputError(
+            f'calibration is "self", but {type(model).__name__} can\'t write its own text, as {cause}; expected token '
+            "ids or an iterable of its inputs"
+        )
+    given = [] if is_own else inputs_of(calibration, model)
+
+    def get_inputs() -> list[Input]:
+        if sampling is None:
+            return given
+        inputs = given or inputs_of(sampling.own_text(inner, seed, progress), model)
+        return (
+            sampling.with_decoder_inputs(inner, inputs, seed, progress) if inner.config.is_encoder_decoder else inputs
+        )
+
+    return get_inputs
 
 
 def _in_transformers(function: str, model: nn.Module) -> None:

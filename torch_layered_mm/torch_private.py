@@ -174,6 +174,11 @@ def with_children(module: torch.nn.Module, children: Mapping[str, torch.nn.Modul
     return changed
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write."""
+    return tensor._version
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     return any(hooks)

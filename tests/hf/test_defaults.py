@@ -164,12 +164,13 @@ def test_resizing_the_vocabulary_keeps_the_rows(tied, size):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("ieee_layers")
 def test_peft_trains_the_ends(tied, options):
     model = quantized(tied)
     dense = lmm.dequantize_model(copy.deepcopy(model))
     got, want = (trained(with_lora(x, **options)) for x in (model, dense))
-    assert_close(logits(got), logits(want), 1e-3)
-    assert_close(logits(got.merge_and_unload()), logits(want.merge_and_unload()), 1e-3)
+    assert_close(logits(got), logits(want), 1e-4)
+    assert_close(logits(got.merge_and_unload()), logits(want.merge_and_unload()), 1e-4)
 
 
 def test_the_ends_are_found_under_adapters():

@@ -102,7 +102,7 @@ def test_a_failure_leaves_the_model_as_it_was(failure, monkeypatch):
         options["filter"], expected = lambda name, _: 1 / (int(name) - 11), ZeroDivisionError
     elif failure == "interrupt":
         results, expected = iter(range(10)), KeyboardInterrupt
-        monkeypatch.setattr(convert, "_relative_error", lambda *_: next(results, -1) < 0 and press_ctrl_c())
+        monkeypatch.setattr(convert, "relative_error", lambda *_: next(results, -1) < 0 and press_ctrl_c())
     elif failure == "interrupted swap":
         expected, swap = KeyboardInterrupt, convert.convert_to_linear
 

@@ -15,6 +15,12 @@ RELEASES = {
 }
 
 
+# CHANGELOG.md has the upgrade step of each.
+NEW_DEFAULTS = {
+    (name, "search KEYWORD_ONLY False"): "search KEYWORD_ONLY None" for name in ("quantize_model", "LayeredConfig")
+}
+
+
 def released(kind):
     return [
         pytest.param(name, value, id=f"{version} {name}")
@@ -26,6 +32,7 @@ def released(kind):
 @pytest.mark.parametrize(("path", "old"), released("signatures"))
 def test_a_signature_has_only_grown(path, old):
     current = interface.parameters(pkgutil.resolve_name(path))
+    old = [NEW_DEFAULTS.get((path.partition(":")[2], each), each) for each in old]
     positional = [each for each in old if "POSITIONAL" in each]
     assert current[: len(positional)] == positional and set(old) <= set(current)
     assert not any(each.endswith("required") for each in set(current) - set(old))

@@ -12,6 +12,7 @@ from ..nn.weights import Weight, select
 from ..quant.scheme import Scheme
 from ..tensor import QuantizedTensor
 from .common import DTYPES
+from .language import tokenized_file
 
 SUMMARY = "Quantize a Hugging Face model as it is read, and save it with its tokenizer."
 
@@ -23,7 +24,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=("layered_mm", "compressed-tensors"), default="layered_mm")
     parser.add_argument("--activation-scheme", help="such as int8-channel, for W8A8")
     parser.add_argument("--skip", nargs="+", default=[], metavar="MODULE", help="keep these dense, such as lm_head")
-    parser.add_argument("--search", action="store_true", help="search for better scales, which is slower")
+    parser.add_argument("--calibration", metavar="self|FILE", help="text that the model samples, or a UTF-8 text file")
+    parser.add_argument("--bits", type=float, help="a budget for the mean bits a weight, spent where it helps most")
+    parser.add_argument(
+        "--search", action=argparse.BooleanOptionalAction, help="for better scales; by default under 8 bits"
+    )
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="by default the model's")
 
 
@@ -51,14 +56,19 @@ def _write(options: argparse.Namespace, scheme: Scheme | None, folder: Path) -> 
     repository = loader.Repository(options.model)
     if not repository.gguf_file and repository.find("adapter_config.json"):
         raise InvalidInputError(f"{options.model} holds an adapter; expected a model that it was merged into")
-    model = loader.load(options.model, {"dtype": DTYPES.get(options.dtype)}, loader.LayeredConfig(scheme, **settings))
+    given = {"calibration": options.calibration, "bits": options.bits}
+    if options.calibration not in (None, "self"):
+        given["calibration"] = tokenized_file(options.calibration, repository.tokenizer)
+    needs_dense = any(value is not None for value in given.values())
+    recipe = None if needs_dense else loader.LayeredConfig(scheme, **settings)
+    model = loader.load(options.model, {"dtype": DTYPES.get(options.dtype)}, recipe)
     weights = select(model, scheme, None, left_out=skip)
-    if scheme and getattr(getattr(model.config, "quantization_config", None), "scheme", None):
+    if recipe and scheme and getattr(getattr(model.config, "quantization_config", None), "scheme", None):
         before = sum(x.numel() * x.itemsize for x in (*model.parameters(), *model.buffers()))
         report = report_of(weights, dict.fromkeys(weights), before, nbytes_of(model))
-    else:  # the checkpoint was quantized already
+    else:  # it is still dense, or was quantized already
         _check_packed(options.model, weights, scheme, skip)
-        report = quantize_model(model, scheme, **settings)
+        report = quantize_model(model, scheme, **settings, **given)
     if options.format == "compressed-tensors":
         export_pretrained(model, folder)
     else:

@@ -23,7 +23,7 @@ from ..nn.linear import as_parameter, checked_options
 from ..nn.names import Overrides, checked_names, checked_overrides
 from ..nn.restore import restore_model
 from ..nn.together import groups_of, quantize_together
-from ..nn.weights import Weight, is_transposed, select
+from ..nn.weights import Weight, is_transposed, select, warn_of_two_bits
 from ..quant.recipe import Recipe
 from ..quant.scheme import Scheme
 from ..tensor.quantization import quantize_weight
@@ -60,7 +60,7 @@ class LayeredConfig(QuantizationConfigMixin):
         modules_to_not_convert: Sequence[str] | None = None,
         activation_scheme: Scheme | str | None = None,
         strategy: Strategy | str | None = None,
-        search: bool = False,
+        search: bool | None = None,
         quant_method: str = layered_mm.METHOD,
         format_version: int = layered_mm.FORMAT_VERSION,
     ) -> None:
@@ -78,7 +78,7 @@ class LayeredConfig(QuantizationConfigMixin):
             self.strategy = options["strategy"]
         if names := checked_names(modules_to_not_convert):
             self.modules_to_not_convert = names
-        self.search = bool(search)
+        self.search = None if search is None else bool(search)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Earlier releases' pickles hold a private field, which a saved config must not."""
@@ -114,7 +114,8 @@ class LayeredQuantizer(HfQuantizer):
             self.sizes = {key: x.nbytes for x in self.reading.weights for key in x.keys if x.nbytes is not None}
             return
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}  # they wait until they are tied
-        alone = [weight for weight in self._select(model) if len(weight.names) == 1 and weight.names[0] not in tied]
+        warn_of_two_bits(weights := self._select(model))
+        alone = [weight for weight in weights if len(weight.names) == 1 and weight.names[0] not in tied]
         self.waiting, self.recipes = {}, {}
         for group, recipe in groups_of(alone):
             names = [weight.names[0] for weight in group]
@@ -122,7 +123,8 @@ class LayeredQuantizer(HfQuantizer):
 
     def _select(self, model: Any, filter: Callable[[str, nn.Module], bool] | None = None) -> list[Weight]:
         config = self.quantization_config
-        return select(model, config.scheme, config.overrides, filter, config.modules_to_not_convert, config.search)
+        left_out, rounds_inputs = config.modules_to_not_convert, config.activation_scheme is not None
+        return select(model, config.scheme, config.overrides, filter, left_out, config.search, rounds_inputs)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         reading, expected, self.reading, self.recipes, self.sizes = self.reading, self.recipes, None, {}, {}

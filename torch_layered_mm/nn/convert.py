@@ -3,7 +3,8 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,28 @@ from .together import groups_of, quantize_together
 from .weights import Weight, layer_name, weights_of
 
 
+class Options(NamedTuple):
+    """Of the layers that are converted."""
+
+    activation_scheme: str | None = None
+    strategy: str | None = None
+
+
+Packed = dict[Weight, Any]  # each a `QuantizedTensor`, as (…, N, K)
+
+
+def quantize_weights(weights: list[Weight], progress: bool | None) -> tuple[Packed, dict[Weight, float | None]]:
+    """Each one, and its error. They wait in host memory, so that an accelerator never holds both kinds."""
+    packed: dict[Weight, Any] = {}
+    errors = {}
+    for group, recipe in with_bar(groups_of(weights), "Quantizing", "layer", progress):
+        results = quantize_together({weight.names[0]: weight.rows for weight in group}, recipe)
+        for weight, quantized in zip(group, results.values(), strict=True):
+            errors[weight] = relative_error(quantized, weight.rows)
+            packed[weight] = quantized if quantized.is_meta else quantized.cpu()
+    return packed, errors
+
+
 def convert_model(
     model: nn.Module,
     weights: list[Weight],
@@ -33,8 +56,15 @@ def convert_model(
     progress: bool | None = None,
 ) -> Report:
     """Quantizes the weights that `select` has given a recipe, and puts their layers on the operator."""
-    options = checked_options(0, activation_scheme=activation_scheme, strategy=strategy)
-    input_scheme, converted = options["activation_scheme"], [weight for weight in weights if weight.layers]
+    options = layer_options(weights, activation_scheme, strategy)
+    return install(model, weights, *quantize_weights(weights, progress), options)
+
+
+def layer_options(
+    weights: list[Weight], activation_scheme: Scheme | str | None, strategy: Strategy | str | None
+) -> Options:
+    checked = checked_options(0, activation_scheme=activation_scheme, strategy=strategy)
+    input_scheme, converted = checked["activation_scheme"], [weight for weight in weights if weight.layers]
     if input_scheme is not None and all(weight.reason or weight.is_vocabulary for weight in converted):
         raise InvalidInputError(f"activation_scheme is {input_scheme}, but no weight is quantized; expected a scheme")
     variants = {type(layer).__name__ for weight in converted for layer in weight.layers.values() if is_variant(layer)}
@@ -42,46 +72,31 @@ def convert_model(
         warnings.warn(
             f"{', '.join(variants)} keeps its own forward, without activation_scheme or strategy", stacklevel=3
         )
-    bytes_before = nbytes_of(model)
-    packed, errors = quantize_weights(weights, progress)
-    install(converted, packed, input_scheme, options["strategy"])
-    return report_of(weights, errors, bytes_before, nbytes_of(model))
-
-
-def quantize_weights(
-    weights: list[Weight], progress: bool | None
-) -> tuple[dict[Weight, Tensor], dict[Weight, float | None]]:
-    """Each as it is stored, and its error. They wait in host memory, so that an accelerator never holds both kinds."""
-    packed, errors = {}, {}
-    for group, recipe in with_bar(groups_of(weights), "Quantizing", "layer", progress):
-        results = quantize_together({weight.names[0]: weight.rows for weight in group}, recipe)
-        for weight, quantized in zip(group, results.values(), strict=True):
-            errors[weight] = _relative_error(quantized, weight.rows)
-            stored = (
-                quantized.mT if weight.is_transposed and quantized.dim() > 2 else quantized
-            )  # a Conv1D turns instead
-            packed[weight] = stored if stored.is_meta else stored.cpu()
-    return packed, errors
+    return Options(input_scheme, checked["strategy"])
 
 
 def install(
-    weights: list[Weight], packed: dict[Weight, Tensor], activation_scheme: str | None, strategy: str | None
-) -> None:
-    """If it fails, the model is as it was."""
+    model: nn.Module, weights: list[Weight], packed: Packed, errors: dict[Weight, float | None], options: Options
+) -> Report:
+    """It empties `packed`. If it fails, the model is as it was."""
+    bytes_before, converted = nbytes_of(model), [weight for weight in weights if weight.layers]
     devices = {weight: weight.tensor.device for weight in packed}
-    with _undone_on_failure(module for weight in weights for _, module, _ in weight.holders):
-        for weight in weights:
-            _install(weight, packed.pop(weight, None), activation_scheme, strategy)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(Snapshot(module for weight in converted for _, module, _ in weight.holders).restore)
+        for weight in converted:
+            put_in(weight, packed.pop(weight, None), options)
+        on_failure.pop_all()  # which also lets go of the dense weights
     try:
         _move_back(devices)
     finally:  # the dense weights are gone by now, so an interrupt waits for the rest
         _move_back(devices)
-    for weight in weights:
+    for weight in converted:
         for _, module, _ in weight.holders:
             accept_parts(module)
         for module in weight.layers.values():
             if stacks_of(module) and type(weight.tensor) in (nn.Parameter, QuantizedTensor):
                 use_operator(module)
+    return report_of(weights, errors, bytes_before, nbytes_of(model))
 
 
 def report_of(weights: list[Weight], errors: dict[Weight, float | None], before: int, after: int) -> Report:
@@ -98,17 +113,22 @@ def report_of(weights: list[Weight], errors: dict[Weight, float | None], before:
     return Report(before, after, layers, dense, tuple(kept), tuple(widened))
 
 
-@contextlib.contextmanager
-def _undone_on_failure(modules: Iterable[nn.Module]) -> Iterator[None]:
-    before = [(x, type(x), dict(vars(x)), dict(x.named_parameters("", False, remove_duplicate=False))) for x in modules]
-    try:
-        yield
-    except BaseException:
-        for module, kind, attributes, parameters in before:
-            module.__class__, module.__dict__ = kind, attributes
+class Snapshot:
+    """Some modules' classes, attributes and parameters."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._before = [
+            (x, type(x), dict(vars(x)), dict(x.named_parameters("", False, remove_duplicate=False))) for x in modules
+        ]
+
+    def restore(self) -> None:
+        for module, kind, attributes, parameters in self._before:
+            module.__class__ = kind
+            for name in vars(module).keys() - attributes.keys():  # in place, as a replay watches this very dict
+                del vars(module)[name]
+            vars(module).update(attributes)
             for name, parameter in parameters.items():
                 setattr(module, name, parameter)
-        raise
 
 
 def _move_back(devices: dict[Weight, torch.device]) -> None:
@@ -119,9 +139,10 @@ def _move_back(devices: dict[Weight, torch.device]) -> None:
                 setattr(module, attribute, parameter)
 
 
-def _install(weight: Weight, quantized: Tensor | None, activation_scheme: str | None, strategy: str | None) -> None:
+def put_in(weight: Weight, quantized: Tensor | None, options: Options) -> None:
+    """Converts a weight's layers. `quantized` is (…, N, K), to which a `Conv1D` turns but a stack does not."""
     if quantized is not None:
-        parameter = as_parameter(quantized, False)
+        parameter = as_parameter(quantized.mT if weight.is_transposed and quantized.dim() > 2 else quantized, False)
     elif is_conv1d(weight.holders[0][1]):
         parameter = as_parameter(weight.rows, weight.tensor.requires_grad)
     else:
@@ -134,11 +155,11 @@ def _install(weight: Weight, quantized: Tensor | None, activation_scheme: str | 
             setattr(module, attribute, parameter)
         if is_converted and (is_linear(module) or stacks_of(module)):
             rounds_input = not weight.reason and not weight.is_vocabulary
-            options = {"activation_scheme": activation_scheme if rounds_input else None, "strategy": strategy}
-            vars(module).update({option: value for option, value in options.items() if value is not None})
+            own = options if rounds_input else options._replace(activation_scheme=None)
+            vars(module).update({option: value for option, value in own._asdict().items() if value is not None})
 
 
-def _relative_error(quantized: QuantizedTensor, dense: Tensor) -> float | None:
+def relative_error(quantized: QuantizedTensor, dense: Tensor) -> float | None:
     if dense.is_meta:
         return None
     parts, dense = parts_of(quantized), dense.detach()

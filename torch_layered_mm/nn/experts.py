@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidInputError
-from ..op.front import gather_mm
+from ..op.front import gather_mm, mm
 from ..op.shortcut import shortcut
 from ..tensor import QuantizedTensor
 from .linear import quantized_input
@@ -56,13 +56,22 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     """For (tokens, hidden) states. An id of no expert, as expert parallelism gives, adds nothing."""
     first, second = stacks_of(module)
     hidden = _project(module, first, hidden_states.unsqueeze(1), top_k_index).flatten(0, 1)
-    hidden = module._apply_gate(hidden) if first == "gate_up_proj" else module.act_fn(hidden)
-    rows = _project(module, second, hidden.unflatten(0, top_k_index.shape), top_k_index)
+    rows = _project(module, second, _activated(module, hidden).unflatten(0, top_k_index.shape), top_k_index)
     if getattr(module, "has_post_expert_norm", False):
         ids = top_k_index.clamp(0, module.down_proj.shape[0] - 1)
         rows = module._apply_post_expert_norm(rows.flatten(0, 1), ids.flatten()).view(rows.shape)
         top_k_weights = torch.where(ids == top_k_index, top_k_weights, 0)
     return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+def hidden_of(module: Any, expert: int, x: Tensor, matrix: Tensor) -> Tensor:
+    """What one expert's second matrix gets, if its first is this (N, K) one."""
+    bias = getattr(module, f"{stacks_of(module)[0]}_bias")[expert] if module.has_bias else None
+    return _activated(module, mm(x.to(matrix.dtype), matrix.T, bias))
+
+
+def _activated(module: Any, sums: Tensor) -> Tensor:
+    return module._apply_gate(sums) if stacks_of(module)[0] == "gate_up_proj" else module.act_fn(sums)
 
 
 def _project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:

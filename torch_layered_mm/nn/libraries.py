@@ -15,6 +15,12 @@ def is_pretrained(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
+def pretrained_of(module: nn.Module) -> Any:
+    """The transformers model that it is, or that it stands for, as PEFT's and the compiler's wrappers do. Or None."""
+    inner: Any = next(filter(is_pretrained, module.modules()), None)
+    return inner if inner is not None and getattr(module, "config", None) is inner.config else None
+
+
 def as_conv1d(module: Any) -> None:
     module.__class__ = sys.modules["transformers.pytorch_utils"].Conv1D
 

@@ -16,19 +16,26 @@ from .fusing import fused_together
 from .weights import Weight
 
 
+def partners_of(weights: Sequence[Weight]) -> list[list[Weight]]:
+    """Each is in one list."""
+    named = {weight.names[0].removesuffix(".weight"): weight for weight in weights}
+    leaders = {name: names[0] for names in fused_together(named) for name in names}
+    partners: dict[object, list[Weight]] = {}
+    for name, weight in named.items():
+        owner = weight.holders[0][1] if weight.tensor.dim() > 2 else leaders.get(name, name)
+        partners.setdefault(owner, []).append(weight)
+    return list(partners.values())
+
+
 def groups_of(weights: Sequence[Weight]) -> list[tuple[list[Weight], Recipe]]:
     """Of those that have a recipe. Each is in one group, which takes up a packed partner's global scale."""
-    named = {weight.names[0].removesuffix(".weight"): weight for weight in weights}
-    partners = {name: names for names in fused_together(named) for name in names}
-    groups: dict[object, tuple[list[Weight], Recipe]] = {}
-    for name, weight in named.items():
-        if recipe := weight.recipe:
-            names = partners.get(name, [name])
-            packed = (x for other in names if isinstance(x := named[other].tensor, QuantizedTensor))
-            scale = next((x.global_scale for x in packed if x.scheme == recipe.scheme and x.dim() == 2), None)
-            owner = weight.holders[0][1] if weight.tensor.dim() > 2 else names[0]
-            groups.setdefault((owner, recipe), ([], recipe._replace(global_scale=scale)))[0].append(weight)
-    return list(groups.values())
+    groups = []
+    for partners in partners_of(weights):
+        packed = [x for weight in partners if isinstance(x := weight.tensor, QuantizedTensor) and x.dim() == 2]
+        for recipe in dict.fromkeys(weight.recipe for weight in partners if weight.recipe):
+            scale = next((x.global_scale for x in packed if x.scheme == recipe.scheme), None)
+            groups.append(([x for x in partners if x.recipe == recipe], recipe._replace(global_scale=scale)))
+    return groups
 
 
 def quantize_together(rows: Mapping[str, Tensor], recipe: Recipe) -> dict[str, QuantizedTensor]:
@@ -49,4 +56,4 @@ def quantize_together(rows: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Q
         "change is kept. A pattern in overrides gives them its scheme regardless",
         stacklevel=1,  # one place, so that it shows once
     )
-    return quantize_together(rows, Recipe(wider, search=recipe.search))
+    return quantize_together(rows, Recipe(wider, search=recipe.search, positive_scales=recipe.positive_scales))

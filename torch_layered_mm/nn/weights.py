@@ -1,5 +1,6 @@
 """Decides what becomes of each weight of a model, without changing anything."""
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -59,6 +60,21 @@ def gives_the_scheme(weights: Sequence[Weight]) -> bool:
     return any(weight.recipe and not weight.is_vocabulary for weight in weights)
 
 
+def searches(scheme: Scheme, search: bool | None) -> bool:
+    """By default, not for 8 bits, which lose too little to gain, nor for scales that are powers of two."""
+    return scheme.format.bits < 8 and scheme.preset != "mxfp4" if search is None else bool(search)
+
+
+def warn_of_two_bits(weights: Sequence[Weight]) -> None:
+    """For weights that are about to be quantized without calibration."""
+    if scheme := next((x.recipe.scheme for x in weights if x.recipe and x.recipe.scheme.format.bits < 3), None):
+        warnings.warn(
+            f"{scheme} has 2 bits, and without calibration that destroys a model. Give quantize_model "
+            'calibration="self" or your own inputs, or the command --calibration; or take 4 bits',
+            stacklevel=3,
+        )
+
+
 def weights_of(model: nn.Module) -> list[Weight]:
     """Every parameter once, however many modules share it."""
     found: dict[Hashable, Weight] = {}
@@ -75,7 +91,8 @@ def select(
     overrides: Overrides | None,
     filter: Callable[[str, nn.Module], bool] | None = None,
     left_out: Sequence[str] = (),
-    search: bool = False,
+    search: bool | None = None,
+    rounds_inputs: bool = False,
 ) -> list[Weight]:
     if filter is not None and not callable(filter):
         raise InvalidInputError(f"filter is a {type(filter).__name__}; expected a function of a name and a module")
@@ -123,8 +140,8 @@ def select(
                 continue
             deciding = named & named_embeddings or _deciding(list(layers), schemes, vocabulary)
             _choose(weight, {name: schemes.of(name) for name in deciding}, bool(named), search)
-            if weight.recipe and not meant:
-                weight.recipe = weight.recipe._replace(may_widen=True)
+            if weight.recipe:  # vLLM's kernels for quantized inputs take no negative scale
+                weight.recipe = weight.recipe._replace(may_widen=not meant, positive_scales=rounds_inputs)
             if weight.reason and routers.issuperset(layers) and not any(map(schemes.of, layers)):
                 weight.reason = "a router"
             if weight.reason and schemes.default and task_heads.issuperset(layers) and not meant:
@@ -154,7 +171,7 @@ def _deciding(layers: list[str], schemes: Schemes, vocabulary: set[str]) -> list
     return layers
 
 
-def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool, search: bool) -> None:
+def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool, search: bool | None) -> None:
     scheme, *others = dict.fromkeys(schemes.values())
     if others:
         given = ", ".join(f"{name}: {scheme}" for name, scheme in schemes.items())
@@ -179,7 +196,7 @@ def _choose(weight: Weight, schemes: dict[str, Scheme | None], named: bool, sear
     else:
         try:
             Recipe(scheme).checked_for(weight.rows, "it")
-            weight.recipe = Recipe(scheme, search=search)
+            weight.recipe = Recipe(scheme, search=searches(scheme, search))
         except InvalidInputError as error:
             weight.reason = str(error)
 

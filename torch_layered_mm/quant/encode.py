@@ -12,13 +12,8 @@ from .parts import Parts
 from .recipe import Recipe
 from .scales import SCALE_KINDS, decode_scale, largest_scale, round_scale_up
 from .scheme import Scheme
+from .search import search
 from .windows import Runs, Window, reduce_to, slab_size, windows
-
-# What the search multiplies each block's range by. Integers gain from clipping outliers, the more the fewer their
-# bits; unevenly spaced formats may also gain from a wider range, which moves their values under the data.
-_SEARCH_RANGES = {8: (0.98, 1.01), 4: (0.85, 1.05), 2: (0.4, 1.0)}
-_SEARCH_RANGE_UNEVEN = (0.85, 1.5)
-_SEARCH_STEPS = 16
 
 
 def allocate(x: Tensor, recipe: Recipe) -> Parts:
@@ -47,7 +42,11 @@ def allocate(x: Tensor, recipe: Recipe) -> Parts:
 
 def encode(x: Tensor, recipe: Recipe) -> Parts:
     """Quantizes without synchronizing. A block that holds NaN or inf gets a scale that is not finite."""
-    factors, scheme = choose_scales(x, recipe), recipe.scheme
+    return encode_under(x, recipe, choose_scales(x, recipe))
+
+
+def encode_under(x: Tensor, recipe: Recipe, factors: dict[str, Tensor]) -> Parts:
+    scheme = recipe.scheme
     found = factors | scheme.format.pack(round_codes(x, recipe, factors), scheme.packed_dim, recipe.store)
     result = allocate(x, recipe)
     for name, target in result.tensors.items():
@@ -55,10 +54,11 @@ def encode(x: Tensor, recipe: Recipe) -> Parts:
     return result
 
 
-def choose_scales(x: Tensor, recipe: Recipe) -> dict[str, Tensor]:
+def choose_scales(x: Tensor, recipe: Recipe, importance: Tensor | None = None) -> dict[str, Tensor]:
     """The scales, and the zeros and the global scale if there are any, by their names."""
     chooser = _Chooser(x, recipe)
-    found = zip(("scale", "zero", "global_scale"), (*chooser.best(), chooser.global_scale), strict=True)
+    best = chooser.searched(importance) if recipe.search and x.numel() else chooser.plain()
+    found = zip(("scale", "zero", "global_scale"), (*best, chooser.global_scale), strict=True)
     return {name: part for name, part in found if part is not None}
 
 
@@ -69,7 +69,7 @@ def choose_global_scale(x: Tensor, recipe: Recipe) -> Tensor | None:
 def round_codes(x: Tensor, recipe: Recipe, factors: Mapping[str, Tensor]) -> Tensor:
     """The nearest codes under those factors, one a byte."""
     format, dtype, zero = recipe.scheme.format, wide(x.dtype), factors.get("zero")
-    step = _step(factors["scale"], factors.get("global_scale"), dtype)
+    step = step_of(factors["scale"], factors.get("global_scale"), dtype)
     reach = step.new_full((), torch.finfo(x.dtype).max) / step.abs()  # no code may decode to inf
     lowest, highest = format.within(-reach, reach)
     codes = x.new_empty(x.shape, dtype=torch.uint8)
@@ -87,27 +87,18 @@ def _slabs(x: Tensor, scheme: Scheme) -> Iterator[tuple[Window, Runs, Tensor]]:
         yield window, runs, runs.split(x[window].to(wide(x.dtype)))
 
 
-def _step(scale: Tensor, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+def step_of(scale: Tensor, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     step = decode_scale(scale, dtype)
     return step if global_scale is None else step * global_scale
-
-
-class _Candidate(NamedTuple):
-    """A way to fit a block's range to the codes."""
-
-    factor: float = 1.0  # multiplies the range
-    overhang: float = 0.0  # how far it may reach past the last codes, in code units
-    mirrored: bool = False  # a negative scale, which turns the format's longer side to the positive values
 
 
 class _Fit(NamedTuple):
     scale: Tensor
     zero: Tensor | None
-    errors: Tensor
 
     def where(self, better: Tensor, new: "_Fit") -> "_Fit":
         zero = None if self.zero is None or new.zero is None else torch.where(better, new.zero, self.zero)
-        return _Fit(torch.where(better, new.scale, self.scale), zero, torch.where(better, new.errors, self.errors))
+        return _Fit(torch.where(better, new.scale, self.scale), zero)
 
 
 class _Chooser:
@@ -118,7 +109,7 @@ class _Chooser:
         self.low, self.high = self._ranges()
         self.global_scale = None if recipe.global_scale is None else recipe.global_scale.to(x.device)
         if self.global_scale is None and "global_scale" in self.kind.needs:
-            wanted = self._wanted(_Candidate())
+            wanted = self._wanted()
             if recipe.global_for_each_row:
                 largest = wanted.amax(-1, keepdim=True) if wanted.numel() else wanted.new_ones((*x.shape[:-1], 1))
             else:
@@ -135,35 +126,23 @@ class _Chooser:
             highs.copy_(torch.maximum(highs, reduce_to(highs.shape, values, torch.amax)))
         return low, high
 
-    def _wanted(self, candidate: _Candidate) -> Tensor:
+    def _wanted(self, overhang: float = 0.0) -> Tensor:
+        """The step at which a block's range reaches so many codes past the last ones."""
+
         def divide(tensor: Tensor, by: float) -> Tensor:  # a GPU would multiply by a plain number's reciprocal
-            return tensor / tensor.new_full((), by / candidate.factor)
+            return tensor / tensor.new_full((), by)
 
         if self.format.has_zero:  # zero stays in the range, since the zero point is a code; halves can't overflow
             below, above = -self.low.clamp(max=0), self.high.clamp(min=0)
             wanted = divide(above / 2 + below / 2, self.top / 2)
-            if not candidate.overhang:
+            if not overhang:
                 return wanted
             zero = (below / wanted).nan_to_num_().round_()
-            return torch.maximum(below / (zero + candidate.overhang), above / (self.top - zero + candidate.overhang))
-        low, high = (-self.high, -self.low) if candidate.mirrored else (self.low, self.high)
-        return torch.maximum(divide(high, self.top + candidate.overhang), divide(low, self.bottom - candidate.overhang))
+            return torch.maximum(below / (zero + overhang), above / (self.top - zero + overhang))
+        return torch.maximum(divide(self.high, self.top + overhang), divide(self.low, self.bottom - overhang))
 
-    def _plain_candidates(self) -> list[_Candidate]:
-        overhangs = self.format.overhangs(self.recipe.symmetric_range, self.kind.is_power_of_two)
-        return [_Candidate(overhang=overhang) for overhang in (0.0, *overhangs)]
-
-    def _searched_candidates(self) -> Iterator[_Candidate]:
-        first, last = _SEARCH_RANGES[self.format.planes["codes"]] if self.format.is_integer else _SEARCH_RANGE_UNEVEN
-        lopsided = self.format.is_lopsided(self.recipe.symmetric_range)
-        for step in range(_SEARCH_STEPS):
-            factor = first + (last - first) * step / (_SEARCH_STEPS - 1)
-            yield _Candidate(factor)
-            if lopsided and self.recipe.scale_dtype in FLOATS:
-                yield _Candidate(factor, mirrored=True)
-
-    def _scales(self, candidate: _Candidate) -> tuple[Tensor, Tensor | None]:
-        wanted, dtype, constant = self._wanted(candidate), self.recipe.scale_dtype, self.format.constant
+    def _scales(self, overhang: float = 0.0) -> _Fit:
+        wanted, dtype, constant = self._wanted(overhang), self.recipe.scale_dtype, self.format.constant
         is_constant = (self.low == self.high) & (self.high.abs() <= torch.finfo(dtype).max) if dtype in FLOATS else None
         if self.global_scale is not None:
             wanted = wanted / self.global_scale
@@ -174,48 +153,38 @@ class _Chooser:
             wanted = torch.where(is_constant, self.high.abs(), wanted)  # which then comes back exactly
         scale = round_scale_up(wanted, dtype)
         if not self.format.has_zero:
-            scale = -scale if candidate.mirrored else scale
             if constant is not None and is_constant is not None:
                 scale = torch.where(is_constant, (self.high / constant).to(dtype), scale)
-            return scale, None
-        return scale, (self.low * -candidate.factor / self._step(scale)).round_().clamp_(0, self.top).to(torch.uint8)
+            return _Fit(scale, None)
+        return _Fit(scale, (-self.low / self._step(scale)).round_().clamp_(0, self.top).to(torch.uint8))
 
     def _step(self, scale: Tensor) -> Tensor:
-        return _step(scale, self.global_scale, self.dtype)
+        return step_of(scale, self.global_scale, self.dtype)
 
-    def best(self) -> tuple[Tensor, Tensor | None]:
-        """Each block's best candidate, and the first of equals."""
-        first, *others = self._plain_candidates()
-        scale, zero = self._scales(first)
-        if not others and not self.recipe.search:
-            return scale, zero
-        unit = self._step(scale)
-        best = _Fit(scale, zero, self._errors(scale, zero, unit))
+    def plain(self) -> _Fit:
+        """The scale that fits each block's range, or one with the format's overhang if that has a smaller error."""
+        fit = self._scales()
+        if (overhang := self.format.overhang(self.recipe.symmetric_range, self.kind.is_power_of_two)) is None:
+            return fit
+        other, unit = self._scales(overhang), self._step(fit.scale)
+        return fit.where(self._errors(other, unit) < self._errors(fit, unit), other)
 
-        def fit(candidate: _Candidate) -> _Fit:
-            scale, zero = self._scales(candidate)
-            return _Fit(scale, zero, self._errors(scale, zero, unit))
+    def searched(self, importance: Tensor | None) -> _Fit:
+        """Constant blocks, those that aren't finite and those at an end of their dtype keep the plain scale."""
+        fit = self._scales()
+        found = _Fit(*search(self.x, self.recipe, self.low, self.high, self.global_scale, importance))
+        step = self._step(found.scale).abs()
+        ratio = step / self._step(fit.scale)
+        is_in_range = step * max(self.top, -self.bottom) < torch.finfo(self.x.dtype).max
+        return fit.where((self.low < self.high) & is_in_range & (ratio > 1 / 8) & (ratio < 8), found)
 
-        for new in map(fit, others):
-            best = best.where(new.errors[0] < best.errors[0], new)
-        # The least squared error clips the largest weights, on which a model depends the most. So the search lowers
-        # the fourth powers, and only keeps the squares from rising.
-        limit = best.errors[0]
-        for new in map(fit, self._searched_candidates() if self.recipe.search else ()):
-            best = best.where((new.errors[1] < best.errors[1]) & (new.errors[0] <= limit), new)
-        return best.scale, best.zero
-
-    def _errors(self, scale: Tensor, zero: Tensor | None, unit: Tensor) -> Tensor:
-        """Each block's sum of squared errors and, for the search, of their squares. `unit` keeps them in range."""
-        step = self._step(scale)
-        errors = step.new_zeros((1 + self.recipe.search, *step.shape))
+    def _errors(self, fit: _Fit, unit: Tensor) -> Tensor:
+        """Each block's sum of squared errors. `unit` keeps them in range."""
+        step = self._step(fit.scale)
+        errors = torch.zeros_like(step)
         for _, runs, values in _slabs(self.x, self.recipe.scheme):
-            scaled = values / runs.select(step)
-            zeros = None if zero is None else runs.select(zero).to(self.dtype)
-            powers = self.format.round(scaled.clone(), zeros, self.recipe.symmetric_range).sub_(scaled)
-            for target in map(runs.select, errors):
-                target += reduce_to(target.shape, powers.square_(), torch.sum)
-        ratio = step / unit
-        for target in errors:
-            target *= ratio.square_()
-        return errors
+            scaled, target = values / runs.select(step), runs.select(errors)
+            zeros = None if fit.zero is None else runs.select(fit.zero).to(self.dtype)
+            offsets = self.format.round(scaled.clone(), zeros, self.recipe.symmetric_range).sub_(scaled)
+            target += reduce_to(target.shape, offsets.square_(), torch.sum)
+        return errors * (step / unit).square_()

@@ -4,9 +4,11 @@ Each backend has one table from a kind to its decoder.
 """
 
 import abc
+import bisect
+import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,6 +20,7 @@ from .packing import pack, unpack
 from .part_table import PLANES
 
 _PLANE_BITS = {3: (2, 1), 5: (4, 1), 6: (4, 2)}  # from the low bits up, as ggml splits them
+_CELLS = 960
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,10 @@ class Format(abc.ABC):
     def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         """The number that the nearest code stands for, less the zero point."""
 
+    def rounder(self, like: Tensor, symmetric: bool) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """`round` for many calls on finite, contiguous values. It may settle a near tie either way."""
+        return lambda scaled, zero: self.round(scaled, zero, symmetric)
+
     def within(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest value in a range that holds some, less the zero point."""
         if self.is_integer:
@@ -96,9 +103,9 @@ class Format(abc.ABC):
         )
         return values[first.clamp_(max=len(values) - 1)], values[last.clamp_(min=0)]
 
-    def overhangs(self, symmetric: bool, power_of_two_scale: bool) -> tuple[float, ...]:
-        """How far a block may reach past the last codes, in each of the scales that are worth trying on it."""
-        return ()
+    def overhang(self, symmetric: bool, power_of_two_scale: bool) -> float | None:
+        """How far a block may reach past the last codes, under a second scale that is worth trying on it."""
+        return None
 
     def is_lopsided(self, symmetric: bool) -> bool:
         """Whether a negative scale gives other values than a positive one."""
@@ -137,9 +144,9 @@ class Signed(Format):
     def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         return scaled.round_().clamp_(*self.range(symmetric))
 
-    def overhangs(self, symmetric: bool, power_of_two_scale: bool) -> tuple[float, ...]:
+    def overhang(self, symmetric: bool, power_of_two_scale: bool) -> float | None:
         # The finest step that leaves every error within half a step.
-        return (0.5,) if self.bits < 8 and not symmetric else ()
+        return 0.5 if self.bits < 8 and not symmetric else None
 
     def is_lopsided(self, symmetric: bool) -> bool:
         return not symmetric
@@ -161,8 +168,8 @@ class Unsigned(Format):
         assert zero is not None
         return self._codes(scaled, zero).sub_(zero)
 
-    def overhangs(self, symmetric: bool, power_of_two_scale: bool) -> tuple[float, ...]:
-        return (0.45,) if self.bits < 8 else ()  # half a step, but clear of a tie when the zero point is rounded
+    def overhang(self, symmetric: bool, power_of_two_scale: bool) -> float | None:
+        return 0.45 if self.bits < 8 else None  # half a step, but clear of a tie when the zero point is rounded
 
     def _codes(self, scaled: Tensor, zero: Tensor | None) -> Tensor:
         assert zero is not None
@@ -204,11 +211,21 @@ class LookUp(Format):
 
     def encode(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         codes, index = self._nearest(scaled)
-        return constant(codes, torch.uint8, scaled)[index]
+        return _look_up(constant(codes, torch.uint8, scaled), index, -1)
 
     def round(self, scaled: Tensor, zero: Tensor | None, symmetric: bool) -> Tensor:
         codes, index = self._nearest(scaled)
-        return constant(tuple(self.table[code] for code in codes), scaled.dtype, scaled)[index]
+        return _look_up(constant(tuple(self.table[code] for code in codes), scaled.dtype, scaled), index, -1)
+
+    def rounder(self, like: Tensor, symmetric: bool) -> Callable[[Tensor, Tensor | None], Tensor]:
+        density, first, nearest = (constant(x, like.dtype, like) for x in _cells(self.table))
+
+        def round(scaled: Tensor, zero: Tensor | None) -> Tensor:
+            torch.addcmul(first, scaled, density, out=scaled).clamp_(0, _CELLS - 1)
+            index = scaled.int()
+            return nearest.index_select(0, index.view(-1)).view_as(index)
+
+        return round
 
     def is_lopsided(self, symmetric: bool) -> bool:
         return any(-value not in self.table for value in self.table)
@@ -217,15 +234,32 @@ class LookUp(Format):
         """The codes in the order of their values, and the place among them of each nearest value."""
         codes = tuple(self.table.index(value) for value in sorted(set(self.table)))
         pairs = list(itertools.pairwise(codes))
-        middles = constant(tuple((self.table[low] + self.table[high]) / 2 for low, high in pairs), scaled.dtype, scaled)
-        ties = constant(tuple(-math.inf if low % 2 else math.inf for low, _ in pairs), scaled.dtype, scaled)
-        bounds = torch.minimum(middles, torch.nextafter(middles, ties))  # a tie goes up if the code below is odd
-        return codes, torch.bucketize(scaled.contiguous(), bounds, out_int32=True)
+        middles = (*((self.table[low] + self.table[high]) / 2 for low, high in pairs), math.inf)
+        ties = constant((*(-math.inf if low % 2 else math.inf for low, _ in pairs), math.inf), scaled.dtype, scaled)
+        bounds = constant(middles, scaled.dtype, scaled)
+        bounds = torch.minimum(bounds, torch.nextafter(bounds, ties))  # a tie goes up if the code below is odd
+        # A cell of the range gives the first value that may be the nearest, in a fraction of `bucketize`'s time.
+        low, high = self.range()
+        width = (high - low) / 64
+        firsts = tuple(bisect.bisect(middles, low + (cell - 0.1) * width) for cell in range(65))
+        cells = (scaled - low).mul_(1 / width).clamp_(0, 63).nan_to_num_()
+        index = _look_up(constant(firsts, torch.int32, scaled), cells, -1)
+        for _ in range(max(bisect.bisect(middles, low + (at + 1.1) * width) - x for at, x in enumerate(firsts))):
+            index += scaled > _look_up(bounds, index, -1)
+        return codes, index
 
 
 class E2M1(LookUp):
-    def overhangs(self, symmetric: bool, power_of_two_scale: bool) -> tuple[float, ...]:
-        return (1.999 if power_of_two_scale else 0.75,)  # the next scale down, which the MX specification picks
+    def overhang(self, symmetric: bool, power_of_two_scale: bool) -> float | None:
+        return 1.999 if power_of_two_scale else 0.75  # the next scale down, which the MX specification picks
+
+
+@functools.cache
+def _cells(table: tuple[float, ...]) -> tuple[tuple[float, ...], ...]:
+    """Cuts a table's range finely: the cells in a unit, the place of 0 among them, and each one's nearest value."""
+    low, density = min(table), _CELLS / (max(table) - min(table))
+    middles = (low + (cell + 0.5) / density for cell in range(_CELLS))
+    return (density,), (-low * density,), tuple(min(table, key=lambda value: abs(value - x)) for x in middles)
 
 
 def _look_up(table: Tensor, codes: Tensor, dim: int) -> Tensor:

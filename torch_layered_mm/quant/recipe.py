@@ -17,6 +17,7 @@ class Recipe(NamedTuple):
     scale_dtype: Any = None  # `checked_for` settles it: the preset's, else the values'
     symmetric_range: bool = False
     search: bool = False
+    positive_scales: bool = False  # the search may otherwise mirror a block
     merges_rows: bool = False  # the scales of all batches lie as those of one matrix would, so a product merges them
     global_for_each_row: bool = False  # so that no row bears on another
     global_scale: Tensor | None = None  # one that other tensors have too, in place of its own

@@ -43,10 +43,8 @@ def generate(name: str, config: WeightConfig) -> Builder:
         for index, span in enumerate(sums.of(source[0], source[1], word_at(record, offset, tile))):
             at, header = k0 + (offset + index * tile.span), header_at(record, offset, tile, index)
             with nullcontext() if is_inside else b.when(at < k, total):
-                scale, zero = (
-                    scales.load(column, at, lanes, is_inside),
-                    zeros and zeros.load(column, at, lanes, is_inside),
-                )
+                scale = scales.load(column, at, lanes, is_inside)
+                zero = zeros.load(column, at, lanes, is_inside) if zeros else None
                 total[0] = add_span(total[0], span + b.load(I32, header + START).splat(lanes), header, scale, zero)
 
     with b.loop(0, cdiv(reader.columns, width) * width, lanes) as first:

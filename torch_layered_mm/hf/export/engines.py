@@ -42,6 +42,14 @@ def lacks(contents: Contents) -> Iterator[str]:
         what = f"{'experts' if kind.experts else 'linear layers'} in {label}, such as {name}"
         if engines := [engine for engine in has if not has[engine]]:
             yield f"the export is valid, but {' and '.join(engines)} can't run {what}"
+    for name, layer in contents.layers.items():  # its kernel reads them as unsigned integers
+        is_packed = layer.group and layer.group["format"] == "pack-quantized" and layer.group["input_activations"]
+        if is_packed and (contents.tensors[f"{name}.weight_scale"] < 0).any():
+            yield (
+                f"the export is valid, but vLLM can't run negative scales beside quantized inputs, as in {name}, and "
+                "may give wrong results without an error; give quantize_model the activation_scheme with the scheme"
+            )
+            break
     # It decodes all experts in one scheme, and without a global scale.
     experts = {(x.format, x.bits, x.strategy, x.group_size, x.symmetric) for _, x in kinds if x.experts}
     if len(experts) > 1 or any(format == "nvfp4" for format, *_ in experts):
