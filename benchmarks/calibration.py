@@ -7,10 +7,10 @@ import argparse
 import copy
 import pydoc
 import re
-import resource
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -84,13 +84,18 @@ def measure(case: Case, options: dict[str, Any]) -> float:
     return round(case[2](model), 4)
 
 
+def _peak_bytes() -> int:
+    """`getrusage` would start at the parent's."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def extra_memory(layers: int, bits: float | None) -> None:
     """Prints MB: the dense model, the result, and the process's peak beyond both. It needs a process of its own."""
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, num_hidden_layers=layers, **sizes))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = _peak_bytes()
     report = lmm.quantize_model(model, SCHEME, calibration="self", bits=bits, progress=False)
-    grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    grown = _peak_bytes() - before
     print([round(x / 1e6) for x in (report.bytes_before, report.bytes_after, grown - report.bytes_after)])
 
 
@@ -101,7 +106,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=[*cases, "memory"])
     for part in parser.parse_args().parts:
         if part == "memory":
-            for layers, bits in ((4, None), (40, None), (4, 6), (40, 6)):
+            for layers, bits in ((3, None), (30, None), (3, 6), (30, 6)):
                 print(f"{layers} layers, {bits=}:", end=" ", flush=True)
                 code = f"from benchmarks.calibration import extra_memory; extra_memory({layers}, {bits})"
                 subprocess.run([sys.executable, "-c", code], check=True)

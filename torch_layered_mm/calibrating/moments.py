@@ -17,6 +17,8 @@ MAX_FEEDBACK_WIDTH = 2**15  # a wider layer's Hessian takes over 4 GiB, so it on
 DAMPING = 4
 # The share of the earlier layers' error that a layer cancels. More than half fits the sample's noise.
 CORRECTION = 0.5
+# Of the mean diagonal. Without it, a few tokens' huge activations would own a layer, at the cost of all the others.
+FLOOR = 0.1
 _BANDS = 4
 
 
@@ -64,9 +66,9 @@ class Moments:
         return "" if self._energies.any() else "it saw only zeros"
 
     def _damped_energies(self) -> Tensor:
-        """In units of their mean. One outlier can own that, so the floor goes by the median."""
+        """In units of their mean."""
         energies = self._energies / self._energies.mean()
-        return energies * (1.01 + DAMPING * len(energies) / self.tokens) + (0.01 * energies.median() + 1e-6)
+        return energies * (1.01 + DAMPING * len(energies) / self.tokens) + FLOOR
 
     def _factor(self, group: int) -> Factor:
         if group not in self._factors:

@@ -6,7 +6,6 @@ sample of the weight's rows, so nothing of the model's size is kept.
 
 import contextlib
 import functools
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from ..tensor.subclass import wrap
 from .inputs import Input
 from .layers import Layers, arguments_of
 from .lockstep import Stop
+from .offloading import saved_on_disk
 from .outputs import Output
 
 SAMPLED_ROWS = 64
@@ -63,7 +63,7 @@ def costs_of(layers: Layers, ladders: Ladders, inputs: Iterable[Input], seed: in
         return y
 
     for each in inputs:
-        with torch.enable_grad(), _frozen(layers.model), _saved_on_disk(layers.model):
+        with torch.enable_grad(), _frozen(layers.model), saved_on_disk(layers.model):
             output = Output.of(layers.run(each, watched), each)
             if not output.rows.requires_grad:
                 raise InvalidInputError("bits is given, but the model's output has no gradient; expected overrides")
@@ -112,33 +112,3 @@ def _frozen(model: nn.Module) -> Iterator[None]:
                 stack.callback(parameter.requires_grad_, True)
                 parameter.requires_grad_(False)
         yield
-
-
-@contextlib.contextmanager
-def _saved_on_disk(model: nn.Module) -> Iterator[None]:
-    """What the backward pass needs grows with the depth."""
-    held = {x.untyped_storage() for x in model.parameters() if type(x) is nn.Parameter}
-    with tempfile.TemporaryFile() as file:
-
-        def pack(x: Tensor) -> Any:
-            if type(x) is not Tensor or x.layout != torch.strided or x.nbytes < 4096 or x.untyped_storage() in held:
-                return x.detach()
-            start, copy = file.seek(0, 2), torch.empty_like(x, device="cpu").copy_(x.detach())
-            file.write(_bytes_of(copy))
-            return start, torch.empty_like(copy, device="meta"), x.device
-
-        def unpack(saved: Any) -> Tensor:
-            if isinstance(saved, Tensor):
-                return saved
-            start, blank, device = saved
-            file.seek(start)
-            file.readinto(_bytes_of(x := torch.empty_like(blank, device="cpu")))
-            return x.to(device)
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            yield
-
-
-def _bytes_of(x: Tensor) -> Any:
-    """Of one that leaves no gaps."""
-    return x.as_strided((x.numel(),), (1,)).view(torch.uint8).numpy().data

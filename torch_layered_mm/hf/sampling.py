@@ -26,14 +26,28 @@ _PLAIN: dict[str, Any] = {
 def own_text(model: Any, seed: int, progress: bool | None) -> Tensor:
     """Rows of token ids. Half of them start at the model's first token if it has one, and the others anywhere."""
     config, generator = model.config.get_text_config(decoder=True), torch.Generator().manual_seed(seed)
-    first = torch.randint(config.vocab_size, (ROWS, 1), generator=generator, device="cpu")
-    if model.config.is_encoder_decoder:  # its decoder answers random words, and that text is the encoder's
-        first = torch.randint(config.vocab_size, (ROWS, 4), generator=generator, device="cpu")
-    elif isinstance(start := getattr(config, "bos_token_id", None), int) and 0 <= start < config.vocab_size:
-        first[::2] = start
+    has_encoder = model.config.is_encoder_decoder
+    if has_encoder:  # its decoder writes about a few frequent words, whose ids are low, and that is the encoder's text
+        first = (config.vocab_size ** torch.rand(ROWS, 6, generator=generator, device="cpu").sqrt()).long() - 1
+    else:
+        first = torch.randint(config.vocab_size, (ROWS, 1), generator=generator, device="cpu")
+        if isinstance(start := getattr(config, "bos_token_id", None), int) and 0 <= start < config.vocab_size:
+            first[::2] = start
     batches = first.to(model.device).split(_rows_at_once(model))
-    calls = [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in batches]
-    return torch.cat([_sampled(model, call, generator) for call in with_bar(calls, "Sampling", "batch", progress)])
+    calls = [{"input_ids": _as_prompts(model, x) if has_encoder else x} for x in batches]
+    calls = [call | {"attention_mask": torch.ones_like(call["input_ids"])} for call in calls]
+    text = torch.cat([_sampled(model, call, generator) for call in with_bar(calls, "Sampling", "batch", progress)])
+    return _as_prompts(model, text[:, 1:]) if has_encoder else text
+
+
+def _ends_of(model: Any) -> list[int]:
+    ends = model.generation_config.eos_token_id
+    return [ends] if isinstance(ends, int) else list(ends or ())
+
+
+def _as_prompts(model: Any, rows: Tensor) -> Tensor:
+    """An encoder's text ends with the end token."""
+    return torch.cat([rows, rows.new_tensor(_ends_of(model)[:1]).expand(len(rows), -1)], 1)
 
 
 def with_decoder_inputs(model: Any, inputs: Sequence[Input], seed: int, progress: bool | None) -> list[Input]:
@@ -49,6 +63,8 @@ def with_decoder_inputs(model: Any, inputs: Sequence[Input], seed: int, progress
 
 def _sampled(model: Any, kwargs: dict[str, Any], generator: torch.Generator) -> Tensor:
     def draw(_: Tensor, scores: Tensor) -> Tensor:
+        if model.config.is_encoder_decoder:  # it has never seen what follows its end
+            scores[:, _ends_of(model)] = -torch.inf
         return torch.full_like(scores, -torch.inf).scatter_(1, drawn(scores, generator), 0)
 
     config = model.config.get_text_config(decoder=True)

@@ -218,12 +218,15 @@ class LookUp(Format):
         return _look_up(constant(tuple(self.table[code] for code in codes), scaled.dtype, scaled), index, -1)
 
     def rounder(self, like: Tensor, symmetric: bool) -> Callable[[Tensor, Tensor | None], Tensor]:
-        density, first, nearest = (constant(x, like.dtype, like) for x in _cells(self.table))
+        density, first, values = _cells(self.table)
+        nearest, offset = constant(values, like.dtype, like), like.new_full((), first)
 
         def round(scaled: Tensor, zero: Tensor | None) -> Tensor:
-            torch.addcmul(first, scaled, density, out=scaled).clamp_(0, _CELLS - 1)
-            index = scaled.int()
-            return nearest.index_select(0, index.view(-1)).view_as(index)
+            torch.add(offset, scaled, alpha=density, out=scaled).clamp_(0, _CELLS - 1)
+            if scaled.dim() == 1:
+                return nearest.index_select(0, scaled.int())
+            rows = math.gcd(scaled.numel(), 32)  # which `gather` shares among threads
+            return nearest.expand(rows, -1).gather(1, scaled.view(rows, -1).long()).view_as(scaled)
 
         return round
 
@@ -255,11 +258,11 @@ class E2M1(LookUp):
 
 
 @functools.cache
-def _cells(table: tuple[float, ...]) -> tuple[tuple[float, ...], ...]:
+def _cells(table: tuple[float, ...]) -> tuple[float, float, tuple[float, ...]]:
     """Cuts a table's range finely: the cells in a unit, the place of 0 among them, and each one's nearest value."""
     low, density = min(table), _CELLS / (max(table) - min(table))
     middles = (low + (cell + 0.5) / density for cell in range(_CELLS))
-    return (density,), (-low * density,), tuple(min(table, key=lambda value: abs(value - x)) for x in middles)
+    return density, -low * density, tuple(min(table, key=lambda value: abs(value - x)) for x in middles)
 
 
 def _look_up(table: Tensor, codes: Tensor, dim: int) -> Tensor:
