@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from .calibrating.budget import Budget
-from .calibrating.calibrate import calibrate
+from .calibrating.calibrate import calibrate, check_request
 from .calibrating.inputs import Input, inputs_of
 from .calibrating.sensitivity import costs_without_data
 from .call.strategy import Strategy
@@ -23,7 +23,7 @@ from .nn.names import Overrides, checked_names, checked_overrides
 from .nn.report import Report
 from .nn.restore import restore_model
 from .nn.swiglu import fuse_mlps
-from .nn.weights import Weight, gives_the_scheme, select, warn_of_two_bits
+from .nn.weights import gives_the_scheme, select, warn_of_two_bits
 from .quant.scheme import Scheme
 from .replaying.handle import Handle, Replacements, replacements_of
 
@@ -77,7 +77,7 @@ def quantize_model(
         warn_of_two_bits(weights)
         report = install(model, weights, *quantize_weights(weights, progress), options)
     else:
-        _check_calibration(model, weights, search, seed)
+        check_request(weights, search, seed)
         found = calibrate(model, weights, _inputs(calibration, model, seed, progress), budget, options, seed, progress)
         chosen, report = found.chosen, install(model, weights, found.packed, found.errors, options)
         report = replace(report, uncalibrated=found.uncalibrated, divergence=found.divergence)
@@ -174,43 +174,11 @@ def _checked(model: nn.Module) -> nn.Module:
     return model
 
 
-def _check_calibration(model: nn.Module, weights: list[Weight], search: bool | None, seed: int) -> None:
-    if type(seed) is not int or not 0 <= seed < 2**63:
-        raise InvalidInputError(f"seed is {seed!r}; expected an integer from 0 to 2**63 - 1")
-    if search is not None and not search:
-        raise InvalidInputError("search is False, but calibration searches for scales; expected only one of them")
-    if not gives_the_scheme(weights):
-        raise InvalidInputError(
-            "calibration is given, but no layer is to be quantized; expected a dense model and a scheme"
-        )
-    if any(weight.recipe and weight.tensor.is_meta for weight in weights):
-        raise InvalidInputError("calibration is given, but the model is on the meta device; expected its values")
-
-
 def _inputs(calibration: Any, model: nn.Module, seed: int, progress: bool | None) -> Callable[[], list[Input]]:
-    """What can be checked is checked now. The result samples what is missing."""
-    inner = pretrained_of(model)
-    sampling = from_hf("calibration", "sampling") if inner is not None and inner.can_generate() else None
-    is_own = isinstance(calibration, str) and calibration == "self"
-    if is_own and (sampling is None or inner.main_input_name != "input_ids"):
-        cause = (
-            f"it starts from {inner.main_input_name}" if sampling else "it is no transformers model that can generate"
-        )
-        raise InvalidInputError(
-            f'calibration is "self", but {type(model).__name__} can\'t write its own text, as {cause}; expected token '
-            "ids or an iterable of its inputs"
-        )
-    given = [] if is_own else inputs_of(calibration, model)
-
-    def get_inputs() -> list[Input]:
-        if sampling is None:
-            return given
-        inputs = given or inputs_of(sampling.own_text(inner, seed, progress), model)
-        return (
-            sampling.with_decoder_inputs(inner, inputs, seed, progress) if inner.config.is_encoder_decoder else inputs
-        )
-
-    return get_inputs
+    """What is given is checked now. The result samples what is missing."""
+    if (inner := pretrained_of(model)) is not None and inner.can_generate():
+        return from_hf("calibration", "sampling").sampler_of(calibration, inner, seed, progress)
+    return inputs_of(calibration, model).copy
 
 
 def _in_transformers(function: str, model: nn.Module) -> None:

@@ -73,6 +73,7 @@ def small_model() -> dict[str, dict[str, float]]:
     field = {
         PEER: _of_llama_cpp(model.dense()),
         "bfloat16, as it is stored": _of(model.quantized(torch.bfloat16)),
+        "bfloat16, `iq4-g32`": _of(model.quantized(torch.bfloat16, scheme="iq4-g32")),
         "float32": _of(model.quantized()),
         "float32, `precision=int8`": _of(model.quantized(strategy=model.INT8)),
         "bfloat16, without `replay`": _of(model.quantized(torch.bfloat16), replayed=False),

@@ -33,9 +33,9 @@ def tokens() -> Tensor:
     return tokenizer(quality.default_text(), verbose=False, return_tensors="pt").input_ids
 
 
-def quantized(dtype: torch.dtype = torch.float32, strategy: str | None = None) -> Any:
+def quantized(dtype: torch.dtype = torch.float32, strategy: str | None = None, scheme: str = SCHEME) -> Any:
     model = copy.deepcopy(dense()).to(dtype)
-    lmm.quantize_model(model, SCHEME, strategy=strategy, progress=False)
+    lmm.quantize_model(model, scheme, strategy=strategy, progress=False)
     return model
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import torch_layered_mm as lmm
 from tests.quant.reference import values_of
-from torch_layered_mm.calibrating import moments, walk
+from torch_layered_mm.calibrating import lockstep, moments, walk
 from torch_layered_mm.nn import convert
 
 K = 64
@@ -274,6 +275,51 @@ def test_what_is_held_at_the_last_layer_does_not_grow_with_the_depth(monkeypatch
         return found[0] - before - report.bytes_after
 
     assert 0 < held(20) < 1.1 * held(2)
+
+
+def test_the_bar_reaches_its_end_and_many_inputs_leave_the_threads_as_they_were(capsys, monkeypatch):
+    monkeypatch.setattr(lockstep, "MAX_POOL_THREADS", 4)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    quantized(mlp(3), calibration=batches(), progress=True)
+    with ThreadPoolExecutor(1) as later:
+        counts = torch.get_num_threads(), later.submit(torch.get_num_threads).result()
+    torch.set_num_threads(threads)
+    assert counts == (2, 2) and "Calibrating: 100%" in capsys.readouterr().err
+
+
+def test_autocast_inside_the_model_reaches_its_layers():
+    class Casting(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                y = self[0](x @ torch.eye(K))
+            return y.float()
+
+    dense, (x,) = Casting(nn.Linear(K, K)), batches(1)
+    model, _ = quantized(dense, calibration=batches(), bits=6)
+    assert loss(model[0], dense[0], x) < 0.75 * loss(quantized(dense)[0][0], dense[0], x)
+
+
+@pytest.mark.parametrize("scheme", ["int4-g32", "uint4-g32", "iq4-g32", "nf4-g64", "nvfp4"])
+def test_the_search_is_the_default_and_can_be_turned_off(scheme):
+    dense = mlp(1)
+    nn.init.normal_(dense[0].weight)
+    searched, plain = (values_of(quantized(dense, scheme, **x)[0][0].weight) for x in ({}, {"search": False}))
+    assert torch.equal(plain, values_of(lmm.quantize(dense[0].weight, scheme)))
+    assert (searched - dense[0].weight).norm() < 0.99 * (plain - dense[0].weight).norm()
+
+
+def test_a_change_that_was_merged_into_a_calibrated_weight_is_kept():
+    model = lmm.dequantize_model(quantized(mlp(), "iq4-g32", calibration=batches())[0])
+    model[0].weight.data += 1e-4 * torch.randn(K, K)
+    with pytest.warns(UserWarning, match="just off the grid"):
+        _, report = quantized(model, "iq4-g32", calibration=batches())
+    assert report.widened == ("0",)
+
+
+def test_bits_first_shorten_the_groups_of_a_table():
+    _, report = quantized(mlp().bfloat16(), "iq4-g32", bits=5)
+    assert report.overrides == {"0": "iq4-g16", "2": "iq4-g16"} and report.bits == 5
 
 
 def test_two_bits_warn_without_calibration_only(recwarn):

@@ -73,10 +73,8 @@ class Budget:
         for group, rung in zip(self._groups, rungs, strict=True):
             for weight in group if rung else ():
                 assert weight.recipe is not None
-                scheme = self.ladders[weight][rung]  # and all as if `overrides` had given it
-                weight.recipe = weight.recipe._replace(
-                    scheme=scheme, search=searches(scheme, self._search), may_widen=False
-                )
+                scheme = self.ladders[weight][rung]
+                weight.recipe = weight.recipe._replace(scheme=scheme, search=searches(scheme, self._search))
                 chosen |= dict.fromkeys(weight.layers, str(scheme))
         return chosen
 

@@ -38,8 +38,19 @@ class Input(NamedTuple):
         return rows
 
 
+def is_self(calibration: Any) -> bool:
+    return isinstance(calibration, str) and calibration == "self"
+
+
 def inputs_of(calibration: Any, model: nn.Module) -> list[Input]:
     inner = pretrained_of(model)
+    if is_self(calibration):
+        can_generate = inner is not None and inner.can_generate()
+        cause = f"starts from {inner.main_input_name}" if can_generate else "is no transformers model that can generate"
+        raise InvalidInputError(
+            f'calibration is "self", but {type(model).__name__} can\'t write its own text, as it {cause}; expected '
+            "token ids or an iterable of its inputs"
+        )
     if isinstance(calibration, str | bytes) or not isinstance(calibration, Iterable):
         what = repr(calibration)[:40] if isinstance(calibration, str) else f"a {type(calibration).__name__}"
         raise InvalidInputError(f"calibration is {what}; expected {_EXPECTED}")

@@ -30,7 +30,7 @@ SUMMARY = "Time each scheme beside plain PyTorch on this GPU or CPU, for shapes 
 
 SHAPES = ("1x4096x4096", "16x4096x4096", "256x4096x4096")
 SCHEMES = ("int8-channel", "int4-g128", "nf4-g64", "mxfp4")
-MODEL_SCHEMES = ("int8-channel", "int4-g32")
+MODEL_SCHEMES = ("int8-channel", "int4-g32", "iq4-g32")
 TEXT = (
     "A matrix is a table of numbers in rows and columns. To multiply two of them, take each row of the first and each "
     "column of the second, multiply their entries in pairs, and add the products. A language model spends most of its "

@@ -21,7 +21,7 @@ from .language import generate, plain_copy, tokenized
 
 SUMMARY = "Run a transformer block, or a real model, on the operator, compare with float64, and time it."
 
-SCHEME, MODEL_SCHEME = "int4-g128", "int4-g32"
+SCHEME, MODEL_SCHEME = "int4-g128", "iq4-g32"
 WITH_INT16 = 2e-3  # of the largest value. Each quantized layer rounds its input to 2**-15 of a group's largest
 MAX_COMPARED = 10**9  # weights
 

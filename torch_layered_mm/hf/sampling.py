@@ -1,13 +1,13 @@
 """Text that a model writes itself: for `calibration="self"`, and for a decoder whose input is not given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList
 
-from ..calibrating.inputs import Input
+from ..calibrating.inputs import Input, inputs_of, is_self
 from ..calibrating.layers import blaming_calibration
 from ..calibrating.outputs import drawn
 from ..integers import cdiv
@@ -21,6 +21,17 @@ _PLAIN: dict[str, Any] = {
     "no_repeat_ngram_size": 0, "return_dict_in_generate": False, "eos_token_id": None, "forced_eos_token_id": None,
     "max_length": None, "min_length": 0, "min_new_tokens": None, "disable_compile": True,
 }  # fmt: skip
+
+
+def sampler_of(calibration: Any, model: Any, seed: int, progress: bool | None) -> Callable[[], list[Input]]:
+    """For a model that can generate."""
+    given = [] if is_self(calibration) and model.main_input_name == "input_ids" else inputs_of(calibration, model)
+
+    def sample() -> list[Input]:
+        inputs = given or inputs_of(own_text(model, seed, progress), model)
+        return with_decoder_inputs(model, inputs, seed, progress) if model.config.is_encoder_decoder else inputs
+
+    return sample
 
 
 def own_text(model: Any, seed: int, progress: bool | None) -> Tensor:
@@ -41,8 +52,8 @@ def own_text(model: Any, seed: int, progress: bool | None) -> Tensor:
 
 
 def _ends_of(model: Any) -> list[int]:
-    ends = model.generation_config.eos_token_id
-    return [ends] if isinstance(ends, int) else list(ends or ())
+    ends, count = model.generation_config.eos_token_id, model.config.get_text_config(decoder=True).vocab_size
+    return [end for end in ([ends] if isinstance(ends, int) else ends or ()) if end < count]
 
 
 def _as_prompts(model: Any, rows: Tensor) -> Tensor:
