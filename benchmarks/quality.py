@@ -123,7 +123,7 @@ def _title(row: str) -> str:
 
 def write(rows: Rows, docs: Path) -> None:
     def kl(name: str) -> str:
-        return f"{rows[name]['kl']:.2g}" if name in rows else ""
+        return f"{rows[name]['kl']:#.2g}" if name in rows else ""
 
     def peer(scheme: str) -> str:
         return next((f"{name.partition(':')[0]} {kl(name)}" for name in rows if name.endswith(f":{scheme}")), "")

@@ -131,7 +131,7 @@ def test_any_control_flow():
     inputs[0] = inputs[0][:1]  # it skips an expert
     before = copy.deepcopy(inputs)
     model, report = quantized(dense, calibration=({"x": x, "scale": 2} for x in inputs))
-    assert report.uncalibrated == {"unused": "no input reached it"} and "no input reached it" in str(report)
+    assert report.uncalibrated == {"unused": "the model never called it"} and "the model never called it" in str(report)
     assert all(map(torch.equal, inputs, before))
     searched, _ = quantized(dense)
     assert torch.equal(model.unused.weight.codes, searched.unused.weight.codes)
@@ -146,6 +146,17 @@ def test_any_control_flow():
             loss(each.get_submodule(name), copy.deepcopy(dense.get_submodule(name)), x) for each in (model, searched)
         )
         assert ours < 0.85 * theirs, name
+
+
+def test_a_weight_that_its_parent_reads_is_searched_and_still_measured():
+    class Reading(nn.Sequential):
+        def forward(self, x):
+            return nn.functional.linear(x, self[0].weight)
+
+    dense, inputs = Reading(nn.Linear(K, K, bias=False)), batches()
+    model, report = quantized(dense, calibration=inputs)
+    assert list(report.uncalibrated) == ["0"]
+    assert report.divergence.value == pytest.approx(loss(model, dense, inputs[-1]), rel=0.01)
 
 
 def test_a_tensor_that_is_written_between_two_layers_is_not_taken_for_the_same():

@@ -140,7 +140,9 @@ def test_each_architecture(kind):
     if is_own:
         dense.generation_config.decoder_start_token_id = 1
     model, report = quantized(dense.eval(), "uint8-g16", calibration="self" if is_own else calibration, bits=12)
-    assert len(report.uncalibrated) < len(report.layers) / 2 and report.divergence.value < 0.02
+    # WavLM's attention reads its layers' weights, and calls none of them.
+    uncalibrated = [name for name in report.uncalibrated if kind != "wavlm" or ".attention." not in name]
+    assert len(uncalibrated) < len(report.layers) / 2 and report.divergence.value < 0.02
     got, want = (architectures.output(x, inputs, torch.float32) for x in (model, dense))
     assert (got - want).norm() < 0.03 * want.norm()
 

@@ -1,5 +1,6 @@
 """How far a model's output is from another: by KL if it has logits, and otherwise by its squared error."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -49,6 +50,12 @@ def drawn(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def divergence_of(layers: Layers, packed: Packed, inputs: Sequence[Input], is_set_aside: bool) -> Divergence:
+    uncalled = dict.fromkeys(layers.weights)
+
+    def unchanged(stop: Stop) -> Any:
+        uncalled.pop(stop.module, None)
+        return layers.compute(stop)
+
     def quantized(stop: Stop) -> Any:
         with layers.quantized(stop.module, packed):
             return layers.compute(stop)
@@ -56,7 +63,11 @@ def divergence_of(layers: Layers, packed: Packed, inputs: Sequence[Input], is_se
     total = norm = 0.0
     count = 0
     for each in inputs:
-        (dense, are_logits), (own, _) = (Output.of(layers.run(each, x), each) for x in (None, quantized))
+        dense, are_logits = Output.of(layers.run(each, unchanged), each)
+        with contextlib.ExitStack() as stack:
+            for module in uncalled:  # its parent may read its weight
+                stack.enter_context(layers.quantized(module, packed))
+            own = Output.of(layers.run(each, quantized), each).rows
         if own.shape != dense.shape:
             raise InvalidInputError("model returns other shapes once it is quantized; expected outputs to compare")
         count += len(dense)

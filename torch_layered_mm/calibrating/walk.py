@@ -119,7 +119,7 @@ class Walk:
     def _finish(self, weight: Weight) -> None:
         moments = self._moments.pop(weight, None)
         if moments is None:
-            self.uncalibrated[weight] = "no input reached it"
+            self.uncalibrated[weight] = "the model never called it"
         elif reason := _checked(moments, weight).shortcoming:
             self.uncalibrated[weight] = reason
         else:
