@@ -6,7 +6,7 @@ from torch import Tensor
 from ..errors import InvalidInputError
 from ..integers import cdiv
 from ..quant.dtypes import wide
-from ..quant.encode import choose_scales, encode_under
+from ..quant.encode import encode
 from ..quant.feedback import Factor, encode_with_feedback, factor_of
 from ..quant.recipe import Recipe
 from ..tensor.subclass import QuantizedTensor, wrap
@@ -82,8 +82,7 @@ class Moments:
         """Of an (N, K) weight."""
         recipe = recipe._replace(search=True).checked_for(weight)
         if self._hessian.dim() == 1:
-            factors = choose_scales(weight, recipe, self._damped_energies())
-            return wrap(encode_under(weight, recipe, factors), weight.dtype)
+            return wrap(encode(weight, recipe, self._damped_energies()), weight.dtype)
         factor, target = self._factor(recipe.scheme.block[1]), weight.to(self._hessian.dtype, copy=True)
         if self._drift is not None:  # towards the weight that gives the dense outputs for these inputs
             for rows in target.split(4096):

@@ -16,7 +16,7 @@ from ..errors import InvalidInputError
 from ..nn.experts import stacks_of
 from ..nn.weights import Weight
 from ..quant.dtypes import wide
-from ..quant.encode import choose_scales, encode_under
+from ..quant.encode import encode
 from ..quant.recipe import Recipe
 from ..quant.scheme import Scheme
 from ..tensor.subclass import wrap
@@ -100,7 +100,7 @@ def _sample(weight: Weight) -> Tensor:
 
 def _errors(rows: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Tensor:
     recipe = Recipe(scheme, search=True).checked_for(rows)
-    return wrap(encode_under(rows, recipe, choose_scales(rows, recipe, importance)), rows.dtype).dequantize() - rows
+    return wrap(encode(rows, recipe, importance), rows.dtype).dequantize() - rows
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ Packed = dict[Weight, Any]  # each a `QuantizedTensor`, as (…, N, K)
 
 def quantize_weights(weights: list[Weight], progress: bool | None) -> tuple[Packed, dict[Weight, float | None]]:
     """Each one, and its error. They wait in host memory, so that an accelerator never holds both kinds."""
-    packed: dict[Weight, Any] = {}
+    packed: Packed = {}
     errors = {}
     for group, recipe in with_bar(groups_of(weights), "Quantizing", "layer", progress):
         results = quantize_together({weight.names[0]: weight.rows for weight in group}, recipe)

@@ -40,9 +40,9 @@ def allocate(x: Tensor, recipe: Recipe) -> Parts:
     return Parts({name: blank(name) for name in names}, scheme, k_dim=-1)
 
 
-def encode(x: Tensor, recipe: Recipe) -> Parts:
+def encode(x: Tensor, recipe: Recipe, importance: Tensor | None = None) -> Parts:
     """Quantizes without synchronizing. A block that holds NaN or inf gets a scale that is not finite."""
-    return encode_under(x, recipe, choose_scales(x, recipe))
+    return encode_under(x, recipe, choose_scales(x, recipe, importance))
 
 
 def encode_under(x: Tensor, recipe: Recipe, factors: dict[str, Tensor]) -> Parts:

@@ -57,7 +57,7 @@ def quantize(
         scale_dtype: by default the preset's, else x's. uint8 means E8M0; e4m3 scales come with a global scale.
         symmetric_range: leaves out the most negative code of a signed integer.
         check: refuses NaN and inf, for which it waits for the device.
-        search: tries more scales for each block, negative ones too, and keeps one with a smaller error.
+        search: tries several scales for each block, negative ones too, and keeps the least weighted error.
     """
     if isinstance(x, QuantizedTensor):
         raise refusal("x is quantized already")
