@@ -57,6 +57,7 @@ def _buffer_type(repacked: bool) -> Pointer | None:
     return None
 
 
+@functools.lru_cache(maxsize=4)  # the K types take seconds
 def quantized(weight: Tensor, kind: str) -> Tensor:
     """The bytes of each row, from float32."""
     type_, k = GGMLQuantizationType[kind], weight.shape[-1]

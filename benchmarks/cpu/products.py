@@ -28,7 +28,6 @@ class Contender(NamedTuple):
     name: str
     samples: Callable[[Tensor], Iterator[Sample]]  # for an x, without end
     values: Tensor | None  # of the weight, which a result is checked against
-    tolerance: float = 0.02
 
 
 def _groups(copies: Sequence[Any]) -> list[Sequence[Any]]:
@@ -88,7 +87,8 @@ def contenders(weight: Tensor, names: Sequence[str]) -> Iterator[list[Contender]
                     theirs = stack.enter_context(contextlib.closing(ggml.Weights(weight, type_, repacked, POOL_BYTES)))
                     if theirs.copies:
                         title = f"ggml {type_} repacked" if repacked else f"ggml {type_}"
-                        found.append(Contender(title, functools.partial(_in_ggml, theirs), weight, 0.15))
+                        values = from_gguf(ggml.quantized(weight, type_), type_).dequantize()
+                        found.append(Contender(title, functools.partial(_in_ggml, theirs), values))
             else:
                 pool, values = pool_of(kind)
                 dtype = values.dtype if "float" in kind else torch.float32 if how == "float32" else torch.bfloat16
@@ -107,11 +107,11 @@ _PRODUCTS: dict[str, Callable[..., Tensor]] = {
 def race(field: Sequence[Contender], x: Tensor, seconds: float) -> dict[str, float]:
     """The least time of one product. Contenders take turns, and a slow one sits out rounds to stay near `seconds`."""
     turns = {contender.name: contender.samples(x) for contender in field}
-    for name, _, values, tolerance in field:
+    for name, _, values in field:
         got = next(turns[name])[0](True)
         if values is not None:
             want = x[:4].double() @ values.double().T
-            if not (got[:4] - want).norm() < tolerance * want.norm():
+            if not (got[:4] - want).norm() < 0.02 * want.norm():
                 raise SystemExit(f"{name} gives a wrong result at M = {len(x)}")
     best, spent, rounds = dict.fromkeys(turns, math.inf), dict.fromkeys(turns, 0.0), 200
     for index, (name, turn) in itertools.product(range(rounds), turns.items()):

@@ -89,11 +89,12 @@ def _ladder(group: Sequence[Weight]) -> list[Scheme]:
     scheme = group[0].recipe.scheme
     (rows, length), format, rungs = scheme.block, scheme.format, [scheme]
     shortest = MIN_INTEGER_GROUP if format.is_integer else MIN_GROUP
-    while format.bits < 8 and not scheme.preset and length % (2 * shortest) == 0 < length:
+    while format.bits < 8 and not (scheme.preset or format.sub) and length % (2 * shortest) == 0 < length:
         rungs.append(Scheme(scheme.value, (rows, length := length // 2), scheme.mn))
+    block = (scheme.by_sub_blocks() if format.sub else scheme).block
     for wider in FORMATS.values():
-        if wider.is_integer and wider.has_zero == format.has_zero and wider.bits > format.bits:
-            rungs.append(Scheme(wider.name, scheme.block if wider.bits < 8 else (1, 0), scheme.mn))
+        if wider.is_integer and not wider.sub and wider.has_zero == format.has_zero and wider.bits > format.bits:
+            rungs.append(Scheme(wider.name, block if wider.bits < 8 else (1, 0), scheme.mn))
     return [x for x in rungs if all(_fits(weight, x) for weight in group)]
 
 

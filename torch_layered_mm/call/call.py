@@ -26,6 +26,10 @@ class Arguments(NamedTuple):
     rhs_zero: Tensor | None = None
     alpha: Tensor | None = None
     residual: Tensor | None = None
+    lhs_high_codes: Tensor | None = None
+    rhs_high_codes: Tensor | None = None
+    lhs_sub_scale: Tensor | None = None
+    rhs_sub_scale: Tensor | None = None
     lhs_scheme: str | None = None
     rhs_scheme: str | None = None
     activation: str | None = None

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import InvalidConfigError, InvalidInputError
 from ..quant.dtypes import FLOAT8S, FLOATS, INDICES, INTEGERS, dtype_name, wide
 from ..quant.operand import Operand
-from ..quant.part_table import OPERAND_PARTS, PARTS, PLANES
+from ..quant.part_table import OPERAND_PARTS, PARTS, WORD_PARTS
 from ..quant.scheme import Scheme
 from .activations import check_activation, is_exact, sums_per_output
 from .algorithms import ALGORITHMS
@@ -118,7 +118,9 @@ def logical_shape(operand: Operand, k_dim: int, side: str | None) -> tuple[int, 
             given, wanted = ("given", "none") if part in operand.others else ("missing", "one")
             raise InvalidInputError(f"{prefix}{part} is {given}, but {prefix}scheme is {scheme}; expected {wanted}")
     for part, tensor in operand.others.items():
-        _check_dtype(prefix + part, tensor, (data.dtype,) if part in PLANES else PARTS[part].dtypes)
+        own = {"high_codes": (data.dtype,), "sub_scale": (scheme.format.sub_dtype,)}
+        is_outer = scheme.format.sub and part not in own
+        _check_dtype(prefix + part, tensor, FLOATS if is_outer else own.get(part, PARTS[part].dtypes))
         if expected := _misfit(part, tensor, data, scheme, shape, k_dim):
             raise InvalidInputError(
                 f"{prefix}{part} has shape {_show(tensor)}; expected {expected} for {scheme} on {name} of shape "
@@ -129,11 +131,11 @@ def logical_shape(operand: Operand, k_dim: int, side: str | None) -> tuple[int, 
 
 def _misfit(part: str, tensor: Tensor, data: Tensor, scheme: Scheme, shape: list[int], k_dim: int) -> str | None:
     """The shape that a part should have had, if it has another."""
-    sizes = list(shape if part in PLANES else scheme.scale_shape(shape))
-    if part in PLANES:
+    sizes = list(shape if part in WORD_PARTS else scheme.scale_shape(shape))
+    if part in WORD_PARTS:
         sizes[scheme.packed_dim], rest = divmod(shape[scheme.packed_dim], scheme.format.per_word(data.dtype, part))
         if _differ(rest, 0):
-            return "whole words of every plane"
+            return f"a packed extent of whole units of {scheme.format.per_unit(data.dtype)} values"
     *batch, free, along_k = sizes
     matrix = (along_k,) if data.dim() == 1 else (along_k, free) if k_dim == -2 else (free, along_k)
     expected = (*batch, *matrix)

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..errors import InvalidInputError
 from ..integers import block_count
 from ..quant.dtypes import E8M0, FLOAT8S, FLOATS, INDICES
-from ..quant.packing import as_bytes, unpack
+from ..quant.formats import FORMATS
+from ..quant.packing import as_bytes, pack, unpack
 from ..quant.scheme import Scheme
 from ..tensor.subclass import QuantizedTensor, from_tensors, parts_of, wrap
 
@@ -65,7 +66,8 @@ def from_fields(
     dtype: torch.dtype,
 ) -> QuantizedTensor:
     """Packs integers, one a byte, into the narrowest format that holds them and fills whole bytes."""
-    width = next(width for width in (2, 4, 8) if width >= bits and codes.shape[1] * width % 8 == 0)
+    fitting = (x.bits for x in FORMATS.values() if x.is_integer and not codes.shape[1] % x.per_unit(torch.uint8))
+    width = min(width for width in fitting if width >= bits)
     scheme = Scheme(f"int{width}" if zero is None else f"uint{width}", block)
     planes = scheme.format.pack(codes if order is None else codes.index_select(1, order))
     return build(scheme, dtype, -1, **planes, scale=scale, zero=zero, order=order)
@@ -82,6 +84,18 @@ def bit_fields(words: Tensor, bits: int, count: int) -> Tensor:
         field = stream[..., first] >> shift
         fields.append(field | stream[..., first + 1] << 8 - shift if shift + bits > 8 else field)
     return torch.stack(fields, -1).flatten(1)[:, :count] & (1 << bits) - 1
+
+
+def bit_stream(fields: Tensor, bits: int) -> Tensor:
+    """The inverse of `bit_fields`: the low bits of bytes, in whole 32-bit words."""
+    count = block_count(fields.shape[1] * bits, 32)
+    eights = torch.nn.functional.pad(fields & (1 << bits) - 1, (0, -fields.shape[1] % 32)).unflatten(1, (-1, 8))
+    stream = eights.new_zeros((*eights.shape[:2], bits))
+    for index, (first, shift) in enumerate(divmod(index * bits, 8) for index in range(8)):
+        stream[..., first] |= eights[..., index] << shift
+        if shift + bits > 8:
+            stream[..., first + 1] |= eights[..., index] >> 8 - shift
+    return pack(stream.flatten(1), 8, store=torch.int32)[:, :count]
 
 
 def order_of(name: str, g_idx: Tensor | None, k: int, group_size: int) -> Tensor | None:

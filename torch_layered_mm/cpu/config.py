@@ -20,7 +20,9 @@ INPUTS = (*TENSORS, "ids")
 CALL_FIELDS = (*INPUTS, "out", "m", "share")
 # A share of 0 is the whole, on PyTorch's threads. Any other is `part * PART + parts`, on the calling thread.
 PART = 1 << 16
-PLAN_FIELDS = ("n", "k", "batches", "batch_rank", "rhs_bytes", *(f"{x}_stride{i}" for x in ADDRESSES for i in (0, 1)))
+WEIGHT_WORDS = {"codes": "rhs", "high_codes": "rhs_high_codes", "sub_scale": "rhs_sub_scale"}
+_SIZES = ("n", "k", "batches", "batch_rank", *(f"{x}_bytes" for x in WEIGHT_WORDS.values()))
+PLAN_FIELDS = (*_SIZES, *(f"{x}_stride{i}" for x in ADDRESSES for i in (0, 1)))
 # Then, for each batch dimension from the innermost: its size, and each tensor's block and stride along it.
 BATCH_FIELDS = ("size", *(f"{x}_{what}" for x in ADDRESSES for what in ("block", "stride")))
 
@@ -54,10 +56,16 @@ class TileConfig(NamedTuple):
     format: Format
     multiplicand: torch.dtype  # float32, int16 or int8
     span: int  # values of K in one sum. With integers they share a scale on both sides
+    takes_codes: bool = False  # the other side's are given, and may be -128
 
     @property
     def is_integer(self) -> bool:
         return self.multiplicand != torch.float32
+
+    @property
+    def word_bits(self) -> int:
+        """Of a code in its first plane, whose words set the order of the multiplicands."""
+        return self.format.planes["codes"]
 
 
 class RowsConfig(NamedTuple):
@@ -74,10 +82,18 @@ class WeightConfig(NamedTuple):
 
     tile: TileConfig
     along_k: bool  # whether the codes are contiguous along K, or else along N
-    field_bits: int  # along N: the bits that one column has in each line of memory
+    field_bits: tuple[int, ...]  # along N, for each plane: the bits that one column has in each line of memory
     ragged: bool  # whether K ends inside a 32-bit word
     scale: ViewConfig | None
     zero: ViewConfig | None
+    sub_scale: ViewConfig | None
+
+    @property
+    def reads_sub_scales_as_words(self) -> bool:
+        """Whether they lie as codes do, along K, under one scale for a stage."""
+        sub, outer = self.sub_scale, filter(None, (self.scale, self.zero))
+        is_along_k = sub is not None and sub.blocks[0] == 1 and sub.contiguous[1]
+        return self.along_k and is_along_k and all(view.blocks[1] % DEPTH == 0 for view in outer)
 
 
 class EpilogueConfig(NamedTuple):

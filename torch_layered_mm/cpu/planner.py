@@ -100,7 +100,7 @@ def _choose_tile(problem: Problem, format: Format, isa: str, precision: str | No
     from .kernels.tile import INSTRUCTION_SETS
 
     lhs, integers = problem.lhs, as_integers(format)
-    span = math.gcd(DEPTH, problem.rhs.group, lhs.group)
+    span = math.gcd(DEPTH, problem.rhs.group, lhs.group, format.sub and problem.rhs.others["sub_scale"].axes[-1].covers)
     if integers is None:
         multiplicand, reason = torch.float32, f"{format.name} values are not small integers"
     elif span < MIN_SPAN:
@@ -117,7 +117,8 @@ def _choose_tile(problem: Problem, format: Format, isa: str, precision: str | No
         multiplicand, reason = torch.float32, f"{lhs.label} is rounded only with precision=int16 or int8"
     if multiplicand == torch.int8 and integers and integers.top > 63 and INSTRUCTION_SETS[isa].int8.is_narrow:
         multiplicand, reason = torch.int16, f"{reason}, but {isa}'s products of bytes would saturate on {format.name}"
-    return TileConfig(isa, format, multiplicand, DEPTH if multiplicand == torch.float32 else span), reason
+    span = DEPTH if multiplicand == torch.float32 else span
+    return TileConfig(isa, format, multiplicand, span, multiplicand == torch.int8 and lhs.format is not None), reason
 
 
 def _rows_of(problem: Problem, processor: Processor, decodes_lhs: bool) -> tuple[range, str]:
@@ -146,11 +147,11 @@ def _configure(problem: Problem, tile: TileConfig) -> KernelConfig:
         layouts["lhs"] = layouts["lhs"]._replace(dtype=problem.lhs.format.dtype)
     views = {name: _view(name, layout) for name, layout in layouts.items()}
     out = ViewConfig("out", problem.out.dtype, (1, 1), (False, True))
-    along_k, field_bits = _reader(problem, tile.format)
-    ragged = problem.k * tile.format.bits % 32 != 0 and not tile.is_integer
+    ragged = problem.k * tile.word_bits % 32 != 0 and not tile.is_integer
+    factors = map(views.get, ("rhs_scale", "rhs_zero", "rhs_sub_scale"))
     return KernelConfig(
         RowsConfig(tile, views["lhs"], views.get("lhs_scale"), problem.gathers_rows),
-        WeightConfig(tile, along_k, field_bits, ragged, views.get("rhs_scale"), views.get("rhs_zero")),
+        WeightConfig(tile, *_reader(problem, tile.format), ragged, *factors),
         EpilogueConfig(
             tile.instruction_set, views.get("alpha"), views.get("bias"), problem.activation, views.get("residual"),
             out, reports_overflow=tile.is_integer, gathered=problem.gathers_rows,
@@ -160,16 +161,18 @@ def _configure(problem: Problem, tile: TileConfig) -> KernelConfig:
 
 
 def _view(name: str, layout: Layout) -> ViewConfig:
-    dtype = SCALE_KINDS[layout.dtype].dtype if name.endswith("scale") else layout.dtype
+    dtype = SCALE_KINDS[layout.dtype].dtype if name in ("lhs_scale", "rhs_scale") else layout.dtype
     rows, columns = layout.axes[-2:]
     return ViewConfig(name, dtype, (rows.covers, columns.covers), (rows.stride == 1, columns.stride == 1))
 
 
-def _reader(problem: Problem, format: Format) -> tuple[bool, int]:
-    """Whether the weight is read along K, and if not, the bits that each column has in a line of memory."""
-    columns, depth = problem.rhs.loaded.axes[-2:]
-    if columns.covers == 1 and (depth.stride == 1 or problem.k <= depth.covers):
-        return True, 0
-    if columns.stride == 1 or problem.n <= columns.covers:
-        return False, depth.covers * format.bits
+def _reader(problem: Problem, format: Format) -> tuple[bool, tuple[int, ...]]:
+    """Whether the weight is read along K, and if not, the bits that each column has in a line of each plane."""
+    planes = [plane.axes[-2:] for plane in (problem.rhs.loaded, problem.rhs.loaded_high) if plane]
+    if all(columns.covers == 1 and (depth.stride == 1 or problem.k <= depth.covers) for columns, depth in planes):
+        return True, (0,) * len(planes)
+    if all(columns.stride == 1 or problem.n <= columns.covers for columns, _ in planes):
+        return False, tuple(
+            depth.covers * bits for (_, depth), bits in zip(planes, format.planes.values(), strict=True)
+        )
     raise NoKernelError("the weight is contiguous neither along N, nor along K with its values packed that way")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..problem.problem import WHOLE, Problem
 from . import notice, threads
-from .config import ADDRESSES, DIRECT_ROWS, NO_MEMORY, PANEL, KernelConfig, row_count
+from .config import ADDRESSES, DIRECT_ROWS, NO_MEMORY, PANEL, WEIGHT_WORDS, KernelConfig, row_count
 from .processor import NOT_EXECUTABLE
 
 new_empty, _data_ptr = Tensor.new_empty, Tensor.data_ptr
@@ -84,12 +84,15 @@ class Program:
 
 def constants_of(problem: Problem) -> bytes:
     """PLAN_FIELDS, and BATCH_FIELDS for each batch dimension."""
-    layouts = problem.layouts() | {"rhs": problem.rhs.loaded}
-    rank, weight = len(problem.batch), layouts["rhs"]
+    words = problem.rhs.loaded, problem.rhs.loaded_high, problem.rhs.others.get("sub_scale")
+    planes = dict(zip(WEIGHT_WORDS.values(), words, strict=True))
+    layouts, rank = problem.layouts() | planes, len(problem.batch)
     tensors = [layouts.get(name) for name in ADDRESSES]
     axes = [(x.axes, x.dtype.itemsize) if x else ((WHOLE,) * (rank + 2), 0) for x in tensors]
-    weight_bytes = (weight._replace(axes=weight.axes[-2:]).span((problem.n, problem.k)) + 1) * weight.dtype.itemsize
-    fields = [problem.n, problem.k, problem.batches, rank, weight_bytes]
+    fields = [problem.n, problem.k, problem.batches, rank]
+    for plane in planes.values():
+        last = plane._replace(axes=plane.axes[-2:]).span((problem.n, problem.k)) if plane else 0
+        fields.append((last + 1) * plane.dtype.itemsize if plane else 0)
     fields += [axis.stride * size for tensor, size in axes for axis in tensor[-2:]]
     for dim in reversed(range(rank)):
         fields.append(problem.batch[dim])

@@ -25,6 +25,10 @@ def mm(
     rhs_zero: Tensor | None = None,
     alpha: Tensor | float | None = None,
     residual: Tensor | None = None,
+    lhs_high_codes: Tensor | None = None,
+    rhs_high_codes: Tensor | None = None,
+    lhs_sub_scale: Tensor | None = None,
+    rhs_sub_scale: Tensor | None = None,
     *,
     lhs_scheme: Scheme | str | None = None,
     rhs_scheme: Scheme | str | None = None,
@@ -44,14 +48,17 @@ def mm(
         lhs_zero, rhs_zero: the zero points of `uint` codes. They broadcast to the scale's shape.
         alpha: multiplies the product, to whose shape it broadcasts.
         residual: added after the activation. It broadcasts to the output's shape.
+        lhs_high_codes, rhs_high_codes: the upper bits of 3-, 5- and 6-bit codes, packed as the codes are.
+        lhs_sub_scale, rhs_sub_scale: a two-level scheme's small integers, one for each run along the packed axis.
         lhs_scheme, rhs_scheme: how packed codes are decoded, such as `int4-g128`.
         activation: `relu`, `gelu`, `gelu_tanh`, `silu` or `swiglu`, which pairs neighbouring columns and so halves N.
         out_dtype: by default that of a dense float operand, int32 for integers of up to 32 bits, else bfloat16.
         strategy: an algorithm and its options, such as `auto:precision=int8`. What it leaves out is inferred.
     """
+    later = lhs_high_codes, rhs_high_codes, lhs_sub_scale, rhs_sub_scale
     return _run(
         "mm",
-        (lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, residual),
+        (lhs, rhs, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, residual, *later),
         (lhs_scheme, rhs_scheme, activation, out_dtype, strategy),
     )
 
@@ -66,6 +73,10 @@ def gather_mm(
     lhs_zero: Tensor | None = None,
     rhs_zero: Tensor | None = None,
     alpha: Tensor | float | None = None,
+    lhs_high_codes: Tensor | None = None,
+    rhs_high_codes: Tensor | None = None,
+    lhs_sub_scale: Tensor | None = None,
+    rhs_sub_scale: Tensor | None = None,
     *,
     lhs_scheme: Scheme | str | None = None,
     rhs_scheme: Scheme | str | None = None,
@@ -82,13 +93,16 @@ def gather_mm(
         rhs: (E, K, N), dense or quantized. Weights that are stored as (E, N, K) are given as `weight.mT`.
         ids: int32 or int64, the `e` of each row. One outside [0, E) gives a row of zeros.
         bias, alpha: they broadcast to (E, N).
-        lhs_scale, rhs_scale, lhs_zero, rhs_zero, lhs_scheme, rhs_scheme, activation, out_dtype, strategy: as in `mm`.
+        lhs_scale, rhs_scale, lhs_zero, rhs_zero: as in `mm`.
+        lhs_high_codes, rhs_high_codes, lhs_sub_scale, rhs_sub_scale: as in `mm`.
+        lhs_scheme, rhs_scheme, activation, out_dtype, strategy: as in `mm`.
     """
     if ids is None:
         raise _wrong_type("ids", ids, "a tensor")
+    later = lhs_high_codes, rhs_high_codes, lhs_sub_scale, rhs_sub_scale
     return _run(
         "gather_mm",
-        (lhs, rhs, ids, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha),
+        (lhs, rhs, ids, bias, lhs_scale, rhs_scale, lhs_zero, rhs_zero, alpha, *later),
         (lhs_scheme, rhs_scheme, activation, out_dtype, strategy),
     )
 

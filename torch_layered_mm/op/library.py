@@ -13,16 +13,18 @@ from .cache_key import enter_cache_key
 from .nested import refuse_nested
 
 # Exported programs store arguments by name and leave defaults out, so this may only grow, by arguments with defaults.
+_LAST = (
+    "Tensor? lhs_high_codes=None, Tensor? rhs_high_codes=None, Tensor? lhs_sub_scale=None, Tensor? rhs_sub_scale=None, "
+    "*, str? lhs_scheme=None, str? rhs_scheme=None, str? activation=None, ScalarType? out_dtype=None, "
+    "str? strategy=None"
+)
 SCHEMA = (
     "mm(Tensor lhs, Tensor rhs, Tensor? bias=None, Tensor? lhs_scale=None, Tensor? rhs_scale=None, "
-    "Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, Tensor? residual=None, *, "
-    "str? lhs_scheme=None, str? rhs_scheme=None, str? activation=None, ScalarType? out_dtype=None, "
-    "str? strategy=None) -> Tensor"
+    f"Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, Tensor? residual=None, {_LAST}) -> Tensor"
 )
 GROUPED_SCHEMA = (
     "gather_mm(Tensor lhs, Tensor rhs, Tensor ids, Tensor? bias=None, Tensor? lhs_scale=None, Tensor? rhs_scale=None, "
-    "Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, *, str? lhs_scheme=None, str? rhs_scheme=None, "
-    "str? activation=None, ScalarType? out_dtype=None, str? strategy=None) -> Tensor"
+    f"Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, {_LAST}) -> Tensor"
 )
 
 

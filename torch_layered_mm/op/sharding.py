@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .. import torch_private
 from ..call.activations import sums_per_output
-from ..call.call import KEYWORDS, SIDES, SLOTS, Call
+from ..call.call import KEYWORDS, SLOTS, Call
 from ..call.checks import check
+from ..quant.part_table import FACTORS, WORD_PARTS
 from .library import MM
 
 SplitAxis = int | str  # a batch dimension of the output, "m", "n" or "k"
@@ -109,8 +110,9 @@ class _Rules:
             if scheme is None or axis not in self.axes[side][-data.dim() :]:
                 continue
             if axis == (free if scheme.mn else "k"):
-                unit = math.lcm(unit, scheme.num_quants(data.dtype))
-            factors = {name: x for name, x in self.call.given().items() if SLOTS[name].owner == side != name}
+                unit = math.lcm(unit, scheme.format.per_unit(data.dtype))
+            own = {name: x for name, x in self.call.given().items() if SLOTS[name].owner == side}
+            factors = {name: x for name, x in own.items() if SLOTS[name].part in FACTORS}
             if any(self._dim(name, factor, axis) is not None for name, factor in factors.items()):
                 order = [*range(len(self.checked.batch)), free, "k"]
                 unit = math.lcm(unit, scheme.blocks(len(order))[order.index(axis)])
@@ -125,5 +127,7 @@ class _Rules:
         if axis not in axes:
             return None
         dim = axes.index(axis)
-        never_broadcast = name in SIDES and isinstance(axis, str)  # an extent of 1 is one packed word
+        never_broadcast = SLOTS[name].part in ("data", *WORD_PARTS) and isinstance(
+            axis, str
+        )  # an extent of 1 is one packed word
         return dim if never_broadcast or tensor.shape[dim] != 1 else None

@@ -1,6 +1,6 @@
 """A call goes straight to its backend when PyTorch's dispatcher would only pass it on.
 
-The dispatcher takes longer over the operator's fourteen arguments than a small layer's kernel runs.
+The dispatcher takes longer over the operator's eighteen arguments than a small layer's kernel runs.
 """
 
 from collections.abc import Sequence

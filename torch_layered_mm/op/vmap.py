@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call.call import SIDES, SLOTS, TENSORS, Call
+from ..call.call import SLOTS, TENSORS, Call
 from ..call.checks import check
+from ..quant.part_table import WORD_PARTS
 from .library import MM, library
 
 
@@ -37,11 +38,11 @@ def _vmap(info: Any, in_dims: tuple[int | None, ...], *tensors: Any, **options: 
 
     # Only an operand may enlarge the product, and only its own data may enlarge an operand.
     owners = {SLOTS[name].owner for name in mapped}
-    for side in SIDES:
+    for name, data in given.items():
+        side, part = SLOTS[name]
         needs_batch = side in owners or (side == "lhs" and "rhs" not in owners)
-        if needs_batch and side not in mapped:
-            data = given[side]
-            given[side] = data.expand(info.batch_size, *(1,) * (rank - data.dim()), *data.shape)
+        if needs_batch and part in ("data", *WORD_PARTS) and name not in mapped:
+            given[name] = data.expand(info.batch_size, *(1,) * (rank - data.dim()), *data.shape)
 
     out = MM(**given, **options)
     out = out.squeeze(-2) if lhs_vector else out

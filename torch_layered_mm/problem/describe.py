@@ -10,6 +10,7 @@ from ..call.activations import sums_per_output
 from ..call.call import Call, CheckedCall, ids_per_row
 from ..quant.dtypes import wide
 from ..quant.operand import Operand
+from ..quant.part_table import WORD_PARTS
 from .problem import ALIGNMENT, MAX_EXTENT, WHOLE, Axis, Grouping, Layout, OperandLayout, Problem, owner_of
 
 
@@ -46,15 +47,13 @@ def _gathered(lhs: Operand, ids: Tensor) -> OperandLayout:
     """As `Operand.with_own_rows` lays it out."""
     data, scheme, share = lhs.data, lhs.scheme, ids_per_row(lhs.data, ids)
 
-    def layout(part: Tensor, covers: int) -> Layout:
-        width = part.shape[-1] if part.dim() else 1
-        along_k = Axis(covers, 1) if part is data or width > 1 else WHOLE
+    def layout(name: str, part: Tensor) -> Layout:
+        width, covers = part.shape[-1] if part.dim() else 1, scheme.covers(name, data.dtype, 2)[-1] if scheme else 1
+        along_k = Axis(covers, 1) if name in WORD_PARTS or width > 1 else WHOLE
         return Layout(part.dtype, (WHOLE, Axis(share or 1, width if share else 0), along_k))
 
-    if scheme is None:
-        return OperandLayout(layout(data, 1))
-    others = {name: layout(part, scheme.block[-1]) for name, part in lhs.others.items()}
-    return OperandLayout(layout(data, scheme.num_quants(data.dtype)), others, scheme.format)
+    others = {name: layout(name, part) for name, part in lhs.others.items()}
+    return OperandLayout(layout("codes", data), others, scheme and scheme.format)
 
 
 def outer_sums(lhs: Tensor, rhs: Tensor, experts: int, out_dtype: torch.dtype) -> Problem:
@@ -88,13 +87,18 @@ def dense_layout(tensor: Tensor, shape: tuple[int, ...]) -> Layout:
 
 def _side(operand: Operand, shape: tuple[int, ...]) -> OperandLayout:
     data, scheme = operand.data, operand.scheme
-    layout = dense_layout(data, shape)
     if scheme is None:
-        return OperandLayout(layout)
-    axes, packed = list(layout.axes), scheme.packed_dim
-    axes[packed] = Axis(scheme.num_quants(data.dtype), axes[packed].stride)
-    others = {name: _layout(part, shape, scheme.blocks(data.dim())) for name, part in operand.others.items()}
-    return OperandLayout(layout._replace(axes=tuple(axes)), others, scheme.format, packed)
+        return OperandLayout(dense_layout(data, shape))
+
+    def layout(name: str, part: Tensor) -> Layout:
+        covers = scheme.covers(name, data.dtype, data.dim())
+        if name not in WORD_PARTS:
+            return _layout(part, shape, covers)
+        *batch, rows, columns = (found := dense_layout(part, shape)).axes
+        return found._replace(axes=(*batch, Axis(covers[-2], rows.stride), Axis(covers[-1], columns.stride)))
+
+    others = {name: layout(name, part) for name, part in operand.others.items()}
+    return OperandLayout(layout("codes", data), others, scheme.format, scheme.packed_dim)
 
 
 def _merge_batches(problem: Problem) -> Problem:

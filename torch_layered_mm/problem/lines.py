@@ -52,4 +52,5 @@ def smallest_tile(problem: Problem, name: str) -> tuple[int, int]:
         axis, size = problem_line(problem, name)
         tile[side.packed_axis] *= side.num_quants
         tile[axis or -1] *= size
+        tile[side.packed_axis] = max(tile[side.packed_axis], side.per_unit)
     return tile[0], tile[1]

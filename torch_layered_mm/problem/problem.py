@@ -84,14 +84,26 @@ class OperandLayout(NamedTuple):
         return self.data.axes[self.packed_axis].covers
 
     @property
+    def per_unit(self) -> int:
+        """The fewest values that fill whole words of every plane."""
+        return max(self.num_quants, self.others.get("high_codes", self.data).axes[self.packed_axis].covers)
+
+    @property
     def loaded(self) -> Layout:
-        """The data as the kernel loads it: words as bytes where possible, which keeps the tile in registers."""
-        width, axes = self.data.dtype.itemsize, self.data.axes
-        if self.format is None or (width > 1 and axes[self.packed_axis].stride != 1):
-            return self.data
-        as_bytes = [Axis(block, stride * width) for block, stride in axes]
-        as_bytes[self.packed_axis] = Axis(self.num_quants // width, axes[self.packed_axis].stride)
-        return Layout(torch.uint8, tuple(as_bytes), self.data.alignment)
+        return self.data if self.format is None else self._as_loaded(self.data)
+
+    @property
+    def loaded_high(self) -> Layout | None:
+        return self._as_loaded(self.others["high_codes"]) if "high_codes" in self.others else None
+
+    def _as_loaded(self, plane: Layout) -> Layout:
+        """Words as bytes where possible, which keeps a tile in registers."""
+        width, (per_word, step) = plane.dtype.itemsize, plane.axes[self.packed_axis]
+        if width > 1 and step != 1:
+            return plane
+        as_bytes = [Axis(block, stride * width) for block, stride in plane.axes]
+        as_bytes[self.packed_axis] = Axis(per_word // width, step)
+        return Layout(torch.uint8, tuple(as_bytes), plane.alignment)
 
     @property
     def label(self) -> str:

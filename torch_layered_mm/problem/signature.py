@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..call.call import KEYWORDS, OPERAND_TENSORS, PART_ARGUMENTS, PRODUCTS, Call, call_of
+from ..call.call import KEYWORDS, OPERAND_TENSORS, PART_ARGUMENTS, PRODUCTS, SLOTS, Call, call_of
 from ..call.checks import MAX_RANK
+from ..quant.part_table import WORD_PARTS
 from ..quant.scheme import Scheme
 from ..quant.storage import DEVICES, span
 from ..torch_private import tensor_guard
@@ -135,7 +136,8 @@ def _with_rows(work: str, tensors: list[Any], options: tuple[Any, ...], on_card:
     sizes, orders = tensors[positions[0]].shape[:leading], {}
     for at in positions:
         x = tensors[at]
-        orders[at] = other_order if at in lhs_parts and (other_order == "any" or not x.is_contiguous()) else "rows"
+        is_factor = at in lhs_parts and SLOTS[PRODUCTS[work][at]].part not in WORD_PARTS
+        orders[at] = other_order if is_factor and (other_order == "any" or not x.is_contiguous()) else "rows"
         is_alike = x.shape[:leading] == sizes and (work != "mm" or x.dim() == lhs.dim())
         if not 0 <= leading < MAX_RANK or not is_alike or not _ORDERS[orders[at]](x):
             return 0, {}

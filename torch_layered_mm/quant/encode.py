@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .dtypes import FLOATS, wide
+from .levels import in_two_levels, steps_and_offsets
 from .part_table import PARTS
 from .parts import Parts
 from .recipe import Recipe
@@ -19,6 +20,8 @@ from .windows import Runs, Window, reduce_to, slab_size, windows
 def allocate(x: Tensor, recipe: Recipe) -> Parts:
     """Uninitialized parts with the shapes, dtypes and strides that `encode` gives."""
     scheme = recipe.scheme
+    zero = recipe.scale_dtype if scheme.format.has_offset else torch.uint8
+    dtypes = {"scale": recipe.scale_dtype, "zero": zero, "sub_scale": scheme.format.sub_dtype}
 
     def empty(shape: list[int] | tuple[int, ...], dtype: torch.dtype, along_free: bool) -> Tensor:
         if along_free and recipe.merges_rows and not scheme.mn:
@@ -28,7 +31,7 @@ def allocate(x: Tensor, recipe: Recipe) -> Parts:
         return x.new_empty(shape, dtype=dtype)
 
     def blank(name: str) -> Tensor:
-        dtype, shape = {"scale": recipe.scale_dtype, "zero": torch.uint8}.get(name, recipe.store), list(x.shape)
+        dtype, shape = dtypes.get(name, recipe.store), list(x.shape)
         if PARTS[name].covers == "row":
             return x.new_empty((*shape[:-1], 1) if recipe.global_for_each_row else (), dtype=torch.float32)
         if PARTS[name].covers == "block":
@@ -55,9 +58,13 @@ def encode_under(x: Tensor, recipe: Recipe, factors: dict[str, Tensor]) -> Parts
 
 
 def choose_scales(x: Tensor, recipe: Recipe, importance: Tensor | None = None) -> dict[str, Tensor]:
-    """The scales, and the zeros and the global scale if there are any, by their names."""
-    chooser = _Chooser(x, recipe)
+    """The parts besides the codes, by their names."""
+    has_levels = recipe.scheme.format.sub
+    finest = recipe._replace(scheme=recipe.scheme.by_sub_blocks(), scale_dtype=wide(x.dtype)) if has_levels else recipe
+    chooser = _Chooser(x, finest)
     best = chooser.searched(importance) if recipe.search and x.numel() else chooser.plain()
+    if has_levels:
+        return in_two_levels(*best, recipe)
     found = zip(("scale", "zero", "global_scale"), (*best, chooser.global_scale), strict=True)
     return {name: part for name, part in found if part is not None}
 
@@ -68,16 +75,35 @@ def choose_global_scale(x: Tensor, recipe: Recipe) -> Tensor | None:
 
 def round_codes(x: Tensor, recipe: Recipe, factors: Mapping[str, Tensor]) -> Tensor:
     """The nearest codes under those factors, one a byte."""
-    format, dtype, zero = recipe.scheme.format, wide(x.dtype), factors.get("zero")
-    step = step_of(factors["scale"], factors.get("global_scale"), dtype)
+    format, dtype = recipe.scheme.format, wide(x.dtype)
+    scheme, step, zero, offset = grid_of(factors, recipe.scheme, dtype)
     reach = step.new_full((), torch.finfo(x.dtype).max) / step.abs()  # no code may decode to inf
-    lowest, highest = format.within(-reach, reach)
+    shift = 0 if offset is None else offset / step
+    lowest, highest = format.within(shift - reach, shift + reach)
     codes = x.new_empty(x.shape, dtype=torch.uint8)
-    for window, runs, values in _slabs(x, recipe.scheme):
+    for window, runs, values in _slabs(x, scheme):
         zeros = None if zero is None else runs.select(zero).to(dtype)
-        scaled = (values / runs.select(step)).clamp_(runs.select(lowest), runs.select(highest))
+        scaled = values / runs.select(step)
+        scaled = scaled if isinstance(shift, int) else scaled.add_(runs.select(shift))
+        scaled.clamp_(runs.select(lowest), runs.select(highest))
         runs.split(codes[window]).copy_(format.encode(scaled, zeros, recipe.symmetric_range))
     return codes
+
+
+class Grid(NamedTuple):
+    """value = (code - zero) * step - offset, with one of each for a block of `scheme`."""
+
+    scheme: Scheme
+    step: Tensor
+    zero: Tensor | None
+    offset: Tensor | None
+
+
+def grid_of(factors: Mapping[str, Tensor], scheme: Scheme, dtype: torch.dtype) -> Grid:
+    if not scheme.format.sub:
+        return Grid(scheme, _step_of(factors["scale"], factors.get("global_scale"), dtype), factors.get("zero"), None)
+    step, offset = steps_and_offsets(factors, scheme, dtype)
+    return Grid(scheme.by_sub_blocks(), step, None if offset is None else torch.zeros_like(step), offset)
 
 
 def _slabs(x: Tensor, scheme: Scheme) -> Iterator[tuple[Window, Runs, Tensor]]:
@@ -87,7 +113,7 @@ def _slabs(x: Tensor, scheme: Scheme) -> Iterator[tuple[Window, Runs, Tensor]]:
         yield window, runs, runs.split(x[window].to(wide(x.dtype)))
 
 
-def step_of(scale: Tensor, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _step_of(scale: Tensor, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     step = decode_scale(scale, dtype)
     return step if global_scale is None else step * global_scale
 
@@ -159,7 +185,7 @@ class _Chooser:
         return _Fit(scale, (-self.low / self._step(scale)).round_().clamp_(0, self.top).to(torch.uint8))
 
     def _step(self, scale: Tensor) -> Tensor:
-        return step_of(scale, self.global_scale, self.dtype)
+        return _step_of(scale, self.global_scale, self.dtype)
 
     def plain(self) -> _Fit:
         """The scale that fits each block's range, or one with the format's overhang if that has a smaller error."""

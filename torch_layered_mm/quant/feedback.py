@@ -5,12 +5,12 @@ falling energy, and so do the columns of each. So a group's scales are searched 
 and K is stored in its own order.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .encode import choose_scales, encode_under, step_of
+from .encode import Grid, choose_scales, encode_under, grid_of
 from .parts import Parts
 from .recipe import Recipe
 from .windows import slab_size, spans
@@ -60,24 +60,53 @@ def _move(x: Tensor, recipe: Recipe, factor: Factor, dtype: torch.dtype) -> dict
     """Puts the values on a grid, and returns its factors."""
     columns, mix, limit = x.T[factor.order].contiguous(), factor.mix, torch.finfo(dtype).max
     errors, found = torch.empty_like(columns), {}
-    round, rows = recipe.scheme.format.rounder(x, recipe.symmetric_range), recipe.scheme.block[0] or len(x)
+    round = recipe.scheme.format.rounder(x, recipe.symmetric_range)
     for number, group in factor.groups:
         owed = mix[group, : group.start] @ errors[: group.start]
         # The values that would leave the rest of the group nothing to correct.
         shift = torch.linalg.solve_triangular(mix[group, group], owed, upper=False, unitriangular=True)
         moved = shift.add_(columns[group]).T.clamp(-limit, limit).to(dtype, memory_format=torch.contiguous_format)
-        found[number] = factors = choose_scales(moved, recipe, factor.costs[group] / factor.costs[group].max())
-        step = step_of(factors["scale"], factors.get("global_scale"), x.dtype).repeat_interleave(rows)[: len(x)]
-        zero = factors["zero"].to(x.dtype).repeat_interleave(rows)[: len(x)] if "zero" in factors else None
-        divisor, targets = torch.where(step == 0, 1, step), owed.add_(columns[group])
-        for start in range(group.start, group.stop, _RUN):
-            run, earlier = slice(start, min(start + _RUN, group.stop)), slice(group.start, start)
-            own = targets[start - group.start :][:_RUN].addmm_(mix[run, earlier], errors[earlier])
+        costs, places = factor.costs[group] / factor.costs[group].max(), factor.order[group] - factor.order[group].min()
+        if recipe.scheme.format.sub:  # a sub-scale's run is made of neighbours
+            moved, costs = moved[:, places.argsort()], costs[places.argsort()]
+        found[number] = choose_scales(moved, recipe, costs)
+        steps, zeros, offsets = _for_each_column(grid_of(found[number], recipe.scheme, x.dtype), places, len(x))
+        shifted = columns[group] if offsets is None else columns[group] + offsets  # which changes no error
+        divisors, targets = torch.where(steps == 0, 1, steps), owed.add_(shifted)
+        for start in range(0, len(places), _RUN):
+            own = slice(start, start + _RUN)
+            run, earlier = (
+                slice(group.start + start, min(group.start + own.stop, group.stop)),
+                slice(group.start, group.start + start),
+            )
             made = errors[run].zero_().T
-            for target, shares, column, error in zip(own, mix[run, run], columns[run], errors[run], strict=True):
+            targets[own].addmm_(mix[run, earlier], errors[earlier])
+            each = zip(
+                targets[own],
+                mix[run, run],
+                shifted[own],
+                errors[run],
+                steps[own],
+                divisors[own],
+                zeros[own],
+                strict=True,
+            )
+            for target, shares, column, error, step, divisor, zero in each:
                 torch.addcmul(column, round(target.addmv_(made, shares).div_(divisor), zero), step, value=-1, out=error)
     x[:, factor.order] = columns.sub_(errors).T
     return _joined([found[number] for number in sorted(found)], 1)
+
+
+def _for_each_column(grid: Grid, places: Tensor, rows: int) -> tuple[Tensor, Any, Tensor | None]:
+    """A group's steps, zeros and offsets as (columns, rows), for the columns at these places in it."""
+    height, width = grid.scheme.block
+
+    def spread(part: Tensor) -> Tensor:
+        part = part.T.to(grid.step.dtype).repeat_interleave(height or rows, 1)[:, :rows]
+        return part[places // width] if len(part) > 1 else part.expand(len(places), -1)
+
+    zeros = [None] * len(places) if grid.zero is None else spread(grid.zero)
+    return spread(grid.step), zeros, None if grid.offset is None else spread(grid.offset)
 
 
 def _joined(pieces: list[dict[str, Tensor]], dim: int) -> dict[str, Tensor]:

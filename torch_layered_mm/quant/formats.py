@@ -31,6 +31,9 @@ class Format(abc.ABC):
     bits: int
     dtype: torch.dtype | None = None  # a dtype besides uint8 and int32 in which the codes may be given
     table: tuple[float, ...] = ()  # the value of each code, where no rule gives it
+    # With two levels of scales, the codes that share a small integer factor, and with a zero a second one:
+    # value = code * factor * scale - second factor * zero
+    sub: int = 0
 
     kind: ClassVar[str]
     has_zero: ClassVar[bool] = False  # a zero point
@@ -44,15 +47,30 @@ class Format(abc.ABC):
     @property
     def parts(self) -> tuple[str, ...]:
         """Those that decoding needs."""
-        return (*self.planes, "scale", "zero") if self.has_zero else (*self.planes, "scale")
+        return (*self.planes, *("sub_scale",) * bool(self.sub), "scale", *("zero",) * self.has_zero)
 
-    def per_word(self, store: torch.dtype, plane: str = "codes") -> int:
-        """How many values one word of a plane covers."""
-        return 8 * store.itemsize // self.planes[plane]
+    @property
+    def has_offset(self) -> bool:
+        """Whether its zero is subtracted after the scale, and so counts in values and not in codes."""
+        return self.has_zero and bool(self.sub)
+
+    @property
+    def proportional(self) -> tuple[str, ...]:
+        """The parts that a factor must multiply, for it to multiply the values."""
+        return ("scale", "zero") if self.has_offset else ("scale",)
+
+    @property
+    def sub_dtype(self) -> torch.dtype:
+        """A signed factor, or two unsigned ones with the scale's in the low half."""
+        return torch.int8 if not self.has_zero else torch.uint8 if self.bits == 2 else torch.int16
+
+    def per_word(self, store: torch.dtype, part: str = "codes") -> int:
+        """How many values one element of a part covers, along the packed axis."""
+        return self.sub if part == "sub_scale" else 8 * store.itemsize // self.planes[part]
 
     def per_unit(self, store: torch.dtype) -> int:
-        """The fewest values that fill whole words of every plane."""
-        return max(self.per_word(store, plane) for plane in self.planes)
+        """The fewest values that fill whole words of every plane, and whole runs under a sub-scale."""
+        return max(self.sub, *(self.per_word(store, plane) for plane in self.planes))
 
     def pack(self, codes: Tensor, dim: int = -1, store: torch.dtype = torch.uint8) -> dict[str, Tensor]:
         """The planes of one-byte codes, of which `dim` has whole units."""
@@ -112,9 +130,16 @@ class Format(abc.ABC):
         return False
 
     @property
+    def unit(self) -> float | None:
+        """The number of which its values are multiples that fit a byte, if there is one."""
+        bottom, top = self.range()
+        units = (x for x in (1, 0.5, 0.25, 0.125) if (top - bottom) / x < 256 and not any(v % x for v in self.table))
+        return next(units, None) if self.is_integer or self.table else None
+
+    @property
     def is_inexact(self) -> bool:
-        """Whether a 16-bit float must round some of its values, as it must nf4's."""
-        return any(math.frexp(value)[0] * 2**8 % 1 for value in self.table)
+        """Whether a 16-bit float must round some of its values, as it must nf4's, or a code times its factor."""
+        return bool(self.sub) or any(math.frexp(value)[0] * 2**8 % 1 for value in self.table)
 
     @property
     def constant(self) -> float | None:
@@ -125,7 +150,7 @@ class Format(abc.ABC):
 
     @property
     def zero_bits_are_zero(self) -> bool:
-        return not self.has_zero and not any(self.table[:1])
+        return bool(self.sub) or not (self.has_zero or any(self.table[:1]))
 
 
 class Signed(Format):
@@ -270,6 +295,11 @@ def _look_up(table: Tensor, codes: Tensor, dim: int) -> Tensor:
     return table.index_select(0, index.flatten()).view(index.shape).movedim(-1, dim)
 
 
+def _mirrored(*magnitudes: float) -> tuple[float, ...]:
+    """A table whose codes' top bit is a sign."""
+    return (*magnitudes, *(-value for value in magnitudes))
+
+
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 # The normal quantiles of QLoRA (Dettmers et al., 2023), as float32.
@@ -288,16 +318,24 @@ FORMATS: dict[str, Format] = {
     format.name: format
     for format in (
         Signed("int8", 8, torch.int8),
-        Signed("int4", 4),
-        Signed("int2", 2),
-        Unsigned("uint8", 8),
-        Unsigned("uint4", 4),
-        Unsigned("uint2", 2),
+        *(Signed(f"int{bits}", bits) for bits in (6, 5, 4, 3, 2)),
+        *(Unsigned(f"uint{bits}", bits) for bits in (8, 6, 5, 4, 3, 2)),
         Float("e4m3", 8, torch.float8_e4m3fn),
         Float("e5m2", 8, torch.float8_e5m2),
-        E2M1("e2m1", 4, torch.float4_e2m1fn_x2, _E2M1 + tuple(-value for value in _E2M1)),
+        E2M1("e2m1", 4, torch.float4_e2m1fn_x2, _mirrored(*_E2M1)),
         LookUp("nf4", 4, table=_NF4),
-        LookUp("fp4", 4, table=_FP4 + tuple(-value for value in _FP4)),
+        LookUp("fp4", 4, table=_mirrored(*_FP4)),
         LookUp("iq4", 4, table=_IQ4),
+        # GGUF's Q2_K to Q6_K and IQ4_XS.
+        Unsigned("uint2k16", 2, sub=16),
+        Signed("int3k16", 3, sub=16),
+        Unsigned("uint4k32", 4, sub=32),
+        Unsigned("uint5k32", 5, sub=32),
+        Signed("int6k16", 6, sub=16),
+        LookUp("iq4k32", 4, table=_IQ4, sub=32),
+        # The values that the lattices of its IQ1 and IQ2 types are made of, then IQ3_XXS's and IQ3_S's.
+        LookUp("iq2k16", 4, table=_mirrored(*(eighths / 8 for eighths in (0, 1, 7, 8, 9, 16, 25, 43))), sub=16),
+        LookUp("iq3xk32", 4, table=_mirrored(1, 3, 5, 7, 9, 11, 13, 15.5), sub=32),
+        LookUp("iq3sk32", 4, table=_mirrored(1, 3, 5, 7, 9, 11, 13, 15), sub=32),
     )
 }

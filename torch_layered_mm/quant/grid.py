@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .dtypes import wide
+from .encode import grid_of
 from .parts import Parts
-from .scales import decode_scale
 from .windows import Runs, windows
 
 SAMPLE, RUN = 2**14, 16  # values that are looked at, and that are judged together
@@ -19,14 +19,15 @@ def lies_just_off(x: Tensor, parts: Parts) -> bool:
     if x.is_meta or x.numel() < RUN:
         return False
     window, dtype = next(windows(x.shape, SAMPLE, parts.blocks)), wide(x.dtype)
-    values, runs = x[window].to(dtype), Runs(window, parts.blocks)
-    step = runs.select(decode_scale(parts.scale, dtype) * (1 if parts.global_scale is None else parts.global_scale))
-    zero = None if parts.zero is None else runs.select(parts.zero).to(dtype)
+    grid = grid_of(parts.tensors, parts.scheme, dtype)
+    values, runs = x[window].to(dtype), Runs(window, grid.scheme.blocks(x.dim()))
+    step, offset = runs.select(grid.step), 0 if grid.offset is None else runs.select(grid.offset)
+    zero = None if grid.zero is None else runs.select(grid.zero).to(dtype)
     # Shrunk at random, values have their usual error: they leave any grid, and keep their sizes.
     shrunk = values * (1 - 0.4 * torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu")).to(
         values
     )
-    rounded = parts.scheme.format.round(runs.split(shrunk) / step, zero, False) * step
+    rounded = parts.scheme.format.round((runs.split(shrunk) + offset) / step, zero, False) * step - offset
 
     def in_runs(tensor: Tensor) -> Tensor:
         return tensor.flatten()[: tensor.numel() // RUN * RUN].view(-1, RUN).abs()

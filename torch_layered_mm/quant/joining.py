@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from .levels import in_one_level
 from .part_table import PARTS, covering
 from .parts import Parts, refusal, same_values
 from .scales import decode_scale
@@ -63,6 +64,7 @@ def joinable(pieces: Sequence[Parts]) -> list[Parts] | None:
     """
     kinds = {(piece.scheme, *(part.dtype for part in piece.tensors.values())) for piece in pieces}
     if len(kinds) > 1:
+        pieces = list(map(in_one_level, pieces))
         if not all(map(_counts_steps, pieces)):
             return None
         pieces = _as_unsigned(pieces)
@@ -77,7 +79,7 @@ def joinable(pieces: Sequence[Parts]) -> list[Parts] | None:
 def _counts_steps(parts: Parts) -> bool:
     format = parts.scheme.format
     is_plain = parts.global_scale is None and parts.order is None and parts.blocks[-2] == 1 and not parts.scheme.mn
-    return is_plain and (format.is_integer or bool(format.table and all(2 * x % 1 == 0 for x in format.table)))
+    return is_plain and format.unit is not None
 
 
 def _as_unsigned(pieces: Sequence[Parts]) -> list[Parts]:
@@ -87,7 +89,7 @@ def _as_unsigned(pieces: Sequence[Parts]) -> list[Parts]:
 
     def widened(piece: Parts) -> Parts:
         format, k = piece.scheme.format, piece.shape[-1]
-        step, lowest = 0.5 if any(value % 1 for value in format.table) else 1, format.range()[0]
+        step, lowest = format.unit or 1, format.range()[0]
         values = format.decode(format.unpack(piece.tensors, piece.rank - 1), piece.rank - 1, torch.float16)
         codes = values.sub_(lowest).div_(step).to(torch.uint8)
         groups = torch.arange(0, k, scheme.block[1] or k, device=codes.device) // (piece.blocks[-1] or k)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..integers import cdiv
 from .part_table import PARTS
-from .scales import as_stored, decode_scale
+from .scales import as_stored, decode_scale, sub_factors
 from .scheme import Scheme
 from .windows import Runs, Window, whole
 
@@ -73,19 +73,27 @@ class Operand(NamedTuple):
         return Operand(self.data[index], str(Scheme(scheme.value, scheme.block[-2:], scheme.mn)), others)
 
     def dequantize(self, dtype: torch.dtype, window: Window | None = None) -> Tensor:
-        """(code - zero) * scale as a new tensor, computed in `dtype`: of the whole operand, or of any window of it."""
+        """The values as a new tensor, computed in `dtype`: of the whole operand, or of any window of it."""
         scheme = self.scheme
         assert scheme is not None
         window = window or whole(self.shape)
         values = _decode_codes({"codes": self.data, **self.others}, scheme, dtype, window)
         if values.numel() == 0:
             return values
-        runs = Runs(window, scheme.blocks(self.data.dim()))
+        runs, offsets = Runs(window, scheme.blocks(self.data.dim())), None
         split = runs.split(values)
-        if "zero" in self.others:
-            split.sub_(runs.select(self.others["zero"]).to(dtype))
+        zero = runs.select(self.others["zero"]).to(dtype) if "zero" in self.others else None
+        if scheme.format.sub:  # the products of small integers are exact, so there is one rounding, as in ggml
+            sub_runs = Runs(window, scheme.by_sub_blocks().blocks(self.data.dim()))
+            factor, of_zero = sub_factors(sub_runs.select(self.others["sub_scale"]), dtype)
+            sub_runs.split(values).mul_(factor)
+            if of_zero is not None and zero is not None:
+                sub_runs.split(offsets := torch.empty_like(values)).copy_(of_zero)
+                runs.split(offsets).mul_(zero)
+        elif zero is not None:
+            split.sub_(zero)
         split.mul_(decode_scale(runs.select(as_stored(self.others["scale"])), dtype))
-        return values
+        return values if offsets is None else values.sub_(offsets)
 
 
 def _decode_codes(parts: Mapping[str, Tensor], scheme: Scheme, dtype: torch.dtype, window: Window) -> Tensor:

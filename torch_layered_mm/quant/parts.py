@@ -13,7 +13,7 @@ from ..torch_private import is_tracing
 from .dtypes import wide
 from .operand import Operand
 from .packing import pack, unpack
-from .part_table import OPERAND_PARTS, PARTS
+from .part_table import OPERAND_PARTS, PARTS, WORD_PARTS
 from .scheme import Scheme
 from .storage import check_storage
 from .windows import Window, broadcast, slab_size, whole, windows
@@ -201,12 +201,13 @@ class Parts(NamedTuple):
     def gathered(self, axis: int, index: Tensor) -> "Parts":
         """A copy of some stored positions of an axis. The codes stay narrow, but blocks along the axis fall apart."""
         planes, store, block = self.scheme.format.planes, self.codes.dtype, self.blocks[axis]
+        assert not (self.scheme.format.sub and axis == self.packed_axis), "so would the runs of a sub-scale"
 
         def gather(name: str, part: Tensor) -> Tensor:
             unit = self.covers(name, axis)
             if name in planes and unit > 1:
                 return pack(unpack(part, planes[name], axis).index_select(axis, index), planes[name], axis, store)
-            if name in planes or part.shape[axis] > 1:
+            if name in WORD_PARTS or part.shape[axis] > 1:
                 return part.index_select(axis, index if unit == 1 else index // unit)
             is_spelled_out = unit and not PARTS[name].broadcasts
             return part.index_select(axis, torch.zeros_like(index)) if is_spelled_out else part.clone()
@@ -232,7 +233,7 @@ class Parts(NamedTuple):
         """Codes contiguous along the packed axis, and scales and zeros along the free one, as the kernels like."""
 
         def arrange(name: str, part: Tensor) -> Tensor:
-            along_k = PARTS[name].covers == "word" and not self.scheme.mn
+            along_k = name in WORD_PARTS and not self.scheme.mn
             return part.contiguous() if self.rank == 1 or along_k == (self.k_dim == -1) else part.mT.contiguous().mT
 
         return self.map_axes(arrange)

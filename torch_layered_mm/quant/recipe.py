@@ -40,10 +40,13 @@ class Recipe(NamedTuple):
                 f"scheme is {scheme}, with blocks for {len(scheme.block) - 2} batch dimensions; expected at most the "
                 f"{x.dim() - 2} of {name}"
             )
+        if format.sub and dtype not in FLOATS:
+            raise InvalidInputError(f"scale_dtype is {dtype}; expected a float of 16 bits or more for {scheme}")
         length, count = x.shape[scheme.packed_dim], format.per_unit(store)
         if length % count:
+            is_one_word = count == format.per_word(store)
             raise InvalidInputError(
                 f"{name} has {length} values along {'the free axis' if scheme.mn else 'K'}; expected a multiple of "
-                f"{count}, which is what one {store} holds of {scheme}"
+                f"{count}, which is what {f'one {store} holds' if is_one_word else 'fills each part'} of {scheme}"
             )
         return self._replace(scale_dtype=SCALE_KINDS[dtype].stored_as)

@@ -64,6 +64,23 @@ def decode_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     return SCALE_KINDS[scale.dtype].decode(scale, dtype)
 
 
+def sub_bits(dtype: torch.dtype) -> int:
+    """Of each of the two unsigned factors in a sub-scale, or 0 if it is one signed factor."""
+    return 0 if dtype == torch.int8 else 4 * dtype.itemsize
+
+
+def sub_factors(sub_scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """The scale's and the zero's."""
+    if not (bits := sub_bits(sub_scale.dtype)):
+        return sub_scale.to(dtype), None
+    return (sub_scale & 2**bits - 1).to(dtype), (sub_scale >> bits & 2**bits - 1).to(dtype)
+
+
+def as_sub_scale(factor: Tensor, of_zero: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The inverse of `sub_factors`."""
+    return (factor.int() if of_zero is None else factor.int() | of_zero.int() << sub_bits(dtype)).to(dtype)
+
+
 def round_scale_up(wanted: Tensor, dtype: torch.dtype) -> Tensor:
     return SCALE_KINDS[dtype].round_up(wanted, dtype)
 

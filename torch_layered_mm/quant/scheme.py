@@ -10,6 +10,7 @@ import torch
 from ..errors import InvalidInputError
 from ..integers import block_count
 from .formats import FORMATS, Format
+from .part_table import WORD_PARTS
 
 MAX_LENGTH = 256
 MAX_SCALE_BLOCK = 2**31 - 1
@@ -50,6 +51,10 @@ class Scheme:
         if len(sizes) < 2 or not all(type(size) is int and 0 <= size <= MAX_SCALE_BLOCK for size in sizes):
             raise InvalidInputError(
                 f"scheme: block is {self.block!r}; expected a tuple of two or more integers from 0 to {MAX_SCALE_BLOCK}"
+            )
+        if (sub := self.format.sub) and self.block[self.packed_dim] % sub:
+            raise InvalidInputError(
+                f"scheme: {self} has a block that cuts a sub-scale's run; expected a multiple of {sub}"
             )
         if self.preset is not None and PRESETS.get(self.preset, ())[:2] != (self.value, self.block):
             raise InvalidInputError(f"scheme: {self.preset!r} is not a preset of {self.value} in blocks {self.block}")
@@ -105,6 +110,17 @@ class Scheme:
     def blocks(self, rank: int) -> tuple[int, ...]:
         """The block of each dimension of a (*batch, free, K) tensor. Unnamed batch dimensions have blocks of 1."""
         return (1,) * (rank - len(self.block)) + self.block
+
+    def covers(self, part: str, store: torch.dtype, rank: int) -> tuple[int, ...]:
+        """The same for one element of any part that a kernel reads."""
+        if part not in WORD_PARTS:
+            return self.blocks(rank)
+        count = self.format.per_word(store, part)
+        return (1,) * (rank - 2) + ((count, 1) if self.mn else (1, count))
+
+    def by_sub_blocks(self) -> "Scheme":
+        """Of a two-level scheme: with a block for each run that has a sub-scale."""
+        return Scheme(self.value, self.covers("sub_scale", torch.uint8, 2), self.mn)
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the scales of a (*batch, free, K) tensor."""

@@ -35,17 +35,24 @@ def _on_values(operator: Any, args: Any, kwargs: Any) -> Any:
     return next((x for x in written if result is dense[id(x)]), result)
 
 
+def _exactly_times(part: Tensor, number: float) -> Tensor | None:
+    exact = part.detach().cpu().double() * number  # some devices have no float64
+    return exact.to(part) if torch.equal(exact.to(part.dtype).double(), exact) else None
+
+
 def _register_scaling(operator: Any, exponent: int) -> None:
     @handles(OPERATORS, operator)
     def scale(x: Tensor, number: Any) -> Tensor:
         """A number that the scales can take exactly, such as a power of two, leaves it packed."""
         if isinstance(x, QuantizedTensor) and isinstance(number, int | float) and number and not x.is_meta:
-            name = "scale" if x.scale.dtype in FLOATS or x.global_scale is None else "global_scale"
-            part = getattr(x, name)
-            if part.dtype in FLOATS and not torch_private.is_tracing():
-                exact = part.detach().cpu().double() * float(number) ** exponent  # some devices have no float64
-                changed = parts_of(x).with_tensors(**{name: exact.to(part)})
-                if torch.equal(exact.to(part.dtype).double(), exact) and copy_parts(x, wrap(changed, x.dtype)):
+            names = (
+                x.scheme.format.proportional if x.scale.dtype in FLOATS or x.global_scale is None else ("global_scale",)
+            )
+            parts = parts_of(x)
+            if parts.tensors[names[0]].dtype in FLOATS and not torch_private.is_tracing():
+                changed = {name: _exactly_times(parts.tensors[name], float(number) ** exponent) for name in names}
+                are_exact = all(part is not None for part in changed.values())
+                if are_exact and copy_parts(x, wrap(parts.with_tensors(**changed), x.dtype)):
                     return x
         return _on_values(operator, (x, number), {})
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import InvalidInputError
 from ..quant.dtypes import FLOATS
 from ..quant.joining import concatenated
+from ..quant.levels import in_one_level
 from ..quant.parts import Parts, other_dim, refusal
 from ..torch_private import DisableTorchFunctionSubclass, is_tracing, to_copy, unsafe_view
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
@@ -191,8 +192,10 @@ def _index_select(x: QuantizedTensor, dim: int, index: Tensor) -> Tensor:
     if isinstance(index, QuantizedTensor):
         raise refusal("it can't be an index")
     parts = parts_of(x)
-    axis = _axis(parts, dim)
-    index = index.reshape(-1)
+    axis, index = _axis(parts, dim), index.reshape(-1)
+    if axis == parts.packed_axis:
+        with _tracking(parts):
+            parts = in_one_level(parts)
     if index.shape[0] % parts.per_unit(axis):
         raise refusal(f"{index.shape[0]} positions of dim {axis} are not whole words of {parts.per_unit(axis)} values")
     if axis == parts.k_axis and parts.order is not None:

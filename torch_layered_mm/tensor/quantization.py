@@ -21,7 +21,7 @@ from ..quant.storage import check_storage
 from ..torch_private import is_exporting
 from .subclass import QuantizedTensor, checked_dim, wrap
 
-# x is (*batch, free, K). The result is the codes and the scale, then the zero and the global scale if there are any.
+# x is (*batch, free, K). The result is the scheme's parts, in the order of `PARTS`.
 library.define(
     "quantize(Tensor x, str scheme, *, ScalarType? store=None, ScalarType? scale_dtype=None, "
     "bool symmetric_range=False, bool check=True, bool search=False) -> Tensor[]",
@@ -31,9 +31,10 @@ library.define("_quantize_by_rows(Tensor x, str scheme) -> Tensor[]", tags=(torc
 # `torch.export` records operators, not constructors. This one decomposes into nothing.
 library.define(
     "_wrap(Tensor codes, Tensor scale, Tensor? zero, Tensor? global_scale, Tensor? order, str scheme, int k_dim, "
-    "ScalarType dtype, SymInt[] shape) -> Tensor"
+    "ScalarType dtype, SymInt[] shape, Tensor? high_codes=None, Tensor? sub_scale=None) -> Tensor"
 )
 _WRAPPED = ("codes", "scale", "zero", "global_scale", "order")
+_WRAPPED_LAST = ("high_codes", "sub_scale")
 
 
 def quantize(
@@ -106,12 +107,14 @@ def _quantized(
     if (factor := tensors.get("global_scale", factor)) is not None:
         tensors["global_scale"] = factor.reshape(()) if x.dim() == 1 else factor
     if is_exporting():
-        return torch.ops.layered._wrap.default(*map(tensors.get, _WRAPPED), scheme, k_dim, x.dtype, tuple(x.shape))
+        first, last = map(tensors.get, _WRAPPED), map(tensors.get, _WRAPPED_LAST)
+        return torch.ops.layered._wrap.default(*first, scheme, k_dim, x.dtype, tuple(x.shape), *last)
     return QuantizedTensor(tensors, scheme, k_dim, x.dtype, tuple(x.shape))
 
 
 def _wrap(*arguments: Any) -> QuantizedTensor:
-    return QuantizedTensor(dict(zip(_WRAPPED, arguments, strict=False)), *arguments[len(_WRAPPED) :])
+    first, fields, last = arguments[:5], arguments[5:9], arguments[9:]
+    return QuantizedTensor(dict(zip(_WRAPPED + _WRAPPED_LAST, first + last, strict=False)), *fields)
 
 
 def quantize_weight(name: str, weight: Tensor, recipe: Recipe) -> QuantizedTensor:

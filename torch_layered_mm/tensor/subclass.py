@@ -21,7 +21,8 @@ from ..torch_private import DisableTorchFunctionSubclass, is_tracing, make_wrapp
 from ..version import __version__
 from .aliases import UNPACKED, Family, ViewFacts, dense_view, is_stale, settle, stale_among
 
-FORMAT_VERSION = 2  # of the pickled state. It adds `float8` to version 1, which serves where that is empty
+# A pickled state has the lowest version that holds it: 2 adds `float8`, and 3 these parts.
+_OF_VERSION_3 = ("high_codes", "sub_scale")
 
 _ABSENT = dict.fromkeys(PARTS)
 
@@ -44,7 +45,7 @@ def handles(table: dict[Any, Callable[..., Any]], *functions: Any) -> Callable[[
 class QuantizedTensor(Tensor):
     """A frozen tensor that stays packed. Make one with `quantize` or `from_parts`.
 
-    Its attributes are `codes`, `scale`, `zero`, `global_scale`, `order`, `scheme` and `k_dim`. Products with it call
+    Its attributes are the parts that `from_parts` takes, `scheme` and `k_dim`. Products with it call
     `torch.ops.layered.mm`. Other arithmetic gives a dense result from its values. It becomes dense itself, in place,
     when it is asked to train or is given other values.
     """
@@ -52,6 +53,8 @@ class QuantizedTensor(Tensor):
     __module__ = "torch_layered_mm"  # pickles and exported programs store this path
 
     codes: Tensor
+    high_codes: Tensor | None
+    sub_scale: Tensor | None
     scale: Tensor
     zero: Tensor | None
     global_scale: Tensor | None
@@ -87,12 +90,15 @@ class QuantizedTensor(Tensor):
         zero: Tensor | None = None,
         global_scale: Tensor | float | None = None,
         order: Tensor | None = None,
+        high_codes: Tensor | None = None,
+        sub_scale: Tensor | None = None,
         dtype: torch.dtype,
     ) -> "QuantizedTensor":
         """Wraps existing data without copying it.
 
         Args:
             codes, scale, zero: the parts, shaped as the operator's lhs if `dim` is -1, and as its rhs if it is -2.
+            high_codes, sub_scale: likewise, for 3, 5 or 6 bits and for two levels of scales.
             scheme: how the codes are decoded.
             dim: the axis that the scheme calls K.
             global_scale: multiplies every value. It may vary along any axis but K.
@@ -102,7 +108,7 @@ class QuantizedTensor(Tensor):
         if isinstance(global_scale, int | float) and isinstance(codes, Tensor):
             global_scale = torch.full((), global_scale, dtype=torch.float32, device=codes.device)
         tensors = {"codes": codes, "scale": scale, "zero": zero, "global_scale": global_scale, "order": order}
-        return from_tensors(tensors, scheme, dim, dtype)
+        return from_tensors(tensors | {"high_codes": high_codes, "sub_scale": sub_scale}, scheme, dim, dtype)
 
     @property
     def scheme(self) -> Scheme:
@@ -175,14 +181,14 @@ class QuantizedTensor(Tensor):
         # `pickle` can't read float8 back, and `torch.save` refuses one storage under two dtypes.
         float8 = {name: state[name].dtype for name in PARTS if getattr(state[name], "dtype", None) in FLOAT8S}
         state |= {name: state[name].detach().view(torch.uint8).clone() for name in float8}
-        version = {"float8": float8, "format_version": FORMAT_VERSION} if float8 else {"format_version": 1}
-        return {**state, "scheme": self._along_k, **version}
+        version = 3 if any(state[name] is not None for name in _OF_VERSION_3) else 2 if float8 else 1
+        return {**state, "scheme": self._along_k, "format_version": version, **({"float8": float8} if float8 else {})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if (version := state.pop("format_version", None)) not in (1, 2):
+        if (version := state.pop("format_version", None)) not in (1, 2, 3):
             raise InvalidInputError(
-                f"a stored QuantizedTensor has format version {version!r}; this release reads versions 1 and 2"
+                f"a stored QuantizedTensor has format version {version!r}; this release reads versions 1 to 3"
             )
         self._along_k, self._along_free = _scheme_texts(state.pop("scheme"))
         for name, dtype in state.pop("float8", {}).items():

@@ -56,6 +56,7 @@ def room_for_rows(like: Parts, shape: Sequence[int]) -> Parts:
         like.blocks != (0, like.blocks[-1])
         or like.k_dim != -1
         or scheme.mn
+        or scheme.format.sub
         or shape[1] != like.shape[1]
         or not shape[1]
     ):

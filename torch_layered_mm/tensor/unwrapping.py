@@ -85,7 +85,8 @@ def _with_global_scale(call: Call, side: str, x: QuantizedTensor, factor: Tensor
 
 
 def _with_scale_times(call: Call, side: str, parts: Parts, factor: Tensor, transposed: bool) -> Call:
-    data, _, others = parts.with_tensors(scale=decode_scale(parts.scale, wide(factor.dtype)) * factor).operand
+    names, dtype = parts.scheme.format.proportional, wide(factor.dtype)
+    data, _, others = parts.with_tensors(**{x: decode_scale(parts.tensors[x], dtype) * factor for x in names}).operand
     return call.with_operand(
         side, Operand(data, str(parts.scheme.transposed() if transposed else parts.scheme), others)
     )

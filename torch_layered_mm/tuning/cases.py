@@ -16,7 +16,7 @@ from ..errors import InvalidInputError
 from ..problem.problem import MAX_EXTENT
 from ..quant.dtypes import FLOAT8S, FLOATS, dtype_name
 from ..quant.operand import Operand
-from ..quant.scales import SCALE_KINDS, round_scale_up
+from ..quant.scales import SCALE_KINDS, as_sub_scale, round_scale_up
 from ..quant.scheme import PRESETS, Scheme
 
 
@@ -132,7 +132,7 @@ def _operand(case: Case, rows: tuple[int, ...], name: str | None, device: torch.
         codes = _values(shape, format.dtype, device, exact).view(torch.uint8)
     else:
         codes = torch.randint(0, 2**format.bits, shape, device=device, dtype=torch.uint8)
-        if exact and format.is_inexact:
+        if exact and format.table and format.is_inexact:
             integers = [code for code, value in enumerate(format.table) if value % 1 == 0]
             codes = codes.new_tensor(integers)[codes.long() % len(integers)]
     parts = format.pack(codes.mT.contiguous().mT if scheme.mn else codes, packed)
@@ -142,6 +142,13 @@ def _operand(case: Case, rows: tuple[int, ...], name: str | None, device: torch.
     float_dtype = case.dtype if case.dtype in FLOATS else torch.bfloat16
     dtype = case.scale_dtype or (PRESETS[scheme.preset][2] if scheme.preset else float_dtype)
     parts["scale"] = round_scale_up(2.0**exponents, SCALE_KINDS[dtype].stored_as).view(dtype)
-    if format.has_zero:
+    if format.sub:
+        factors = torch.randint(0, 3 if exact else 16, (2, *scheme.by_sub_blocks().scale_shape(shape)), device=device)
+        factors = factors.mT.contiguous().mT if scheme.mn else factors
+        factor, of_zero = factors if format.has_zero else (factors[0] - 1, None)
+        parts["sub_scale"] = as_sub_scale(factor, of_zero, format.sub_dtype)
+    if format.has_offset:
+        parts["zero"] = 2 * parts["scale"]
+    elif format.has_zero:
         parts["zero"] = torch.randint_like(parts["scale"], 0, 2**format.bits, dtype=case.zero_dtype)
     return Operand(parts.pop("codes"), name, parts)

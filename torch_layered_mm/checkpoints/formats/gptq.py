@@ -59,7 +59,7 @@ def from_gptq(
     read_zeros: ReadZeros,
     dtype: torch.dtype,
 ) -> QuantizedTensor:
-    """`group_size` is 0 for one group. 3-bit codes are widened to 4 bits."""
+    """`group_size` is 0 for one group."""
     words, n = expect("qweight", qweight, WORDS, (None, None))
     k = words * 32 // bits
     groups = block_count(k, group_size)

@@ -18,7 +18,8 @@ from ..settings import Settings
 
 METHOD = "layered_mm"
 FORMAT_VERSION = 1  # of the config
-TABLE_VERSIONS = (1, 2, 3)  # 2 adds `weights` and `experts`; 3 adds `save`, `calibration` and each weight's scheme
+# 2 adds `weights` and `experts`; 3 adds `save`, `calibration`, each weight's scheme, `high_codes` and `sub_scale`.
+TABLE_VERSIONS = (1, 2, 3)
 # transformers lists a tensor that it doesn't expect, which is how a reader without this package learns of it.
 NOTICE = "this checkpoint is quantized: `import torch_layered_mm` before loading it"
 PRODUCER = None  # the table says how it is quantized, and not the config

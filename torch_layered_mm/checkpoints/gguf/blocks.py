@@ -1,49 +1,31 @@
-"""GGUF's tensor types. In each, value = scale * code - offset, with a scale for every 16 or 32 values of a block."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""GGUF's tensor types. In each, value = scale * code - offset, and the K types have two levels of both."""
 
 import torch
 from torch import Tensor
 
 from ...errors import InvalidInputError
 from ...quant.dtypes import HALVES
-from ...quant.packing import pack
+from ...quant.levels import zero_points
+from ...quant.scales import as_sub_scale
 from ...quant.scheme import Scheme
 from ...quant.windows import SLAB, spans
 from ...tensor.subclass import QuantizedTensor
 from ..conversions import build, expect
+from .fields import Blocks, Kind, Read
+from .lattices import LATTICES
 
 
-class Blocks:
-    """Reads the same bytes of every block."""
-
-    def __init__(self, data: Tensor) -> None:
-        self.data = data
-
-    def half(self, at: int) -> Tensor:
-        return pack(self.data[:, at : at + 2], 8, store=torch.float16)
-
-    def fields(self, start: int, stop: int, bits: int, run: int) -> Tensor:
-        """In each run of bytes, the lowest field of them all comes first, and then the next."""
-        runs = self.data[:, start:stop].unflatten(1, (-1, run))
-        return torch.stack([runs >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)
-
-    def times(self, at: int, factors: Tensor) -> Tensor:
-        """A float16 times small integers, which is exact in float32."""
-        return self.half(at).float() * factors.view(torch.int8)
-
-
-Read = tuple[Tensor, Tensor, Tensor | None]  # a byte for each code, the scales and the offsets
+def _five_bits(b: Blocks, at: int) -> Tensor:
+    return b.fields(at + 4, at + 20, 4, 16) + 16 * b.fields(at, at + 4, 1, 1)
 
 
 def _q2_k(b: Blocks) -> Read:
-    return b.fields(16, 80, 2, 32), b.times(80, b.data[:, :16] & 15), b.times(82, b.data[:, :16] >> 4)
+    return Read(b.fields(16, 80, 2, 32), b.half(80), b.half(82), b.data[:, :16] & 15, b.data[:, :16] >> 4)
 
 
 def _q3_k(b: Blocks) -> Read:
     codes = b.fields(32, 96, 2, 32) + 4 * b.fields(0, 32, 1, 32) - 4
-    return codes, b.times(108, b.fields(96, 104, 4, 8) + 16 * b.fields(104, 108, 2, 4) - 32), None
+    return Read(codes, b.half(108), factor=b.fields(96, 104, 4, 8) + 16 * b.fields(104, 108, 2, 4) - 32)
 
 
 def _with_six_bit_factors(b: Blocks, codes: Tensor) -> Read:
@@ -51,7 +33,7 @@ def _with_six_bit_factors(b: Blocks, codes: Tensor) -> Read:
         return torch.cat([first & 63, first >> 6 << 4 | nibbles], 1)
 
     scales, offsets, rest = b.data[:, 4:16].split(4, 1)
-    return codes, b.times(0, factors(scales, rest & 15)), b.times(2, factors(offsets, rest >> 4))
+    return Read(codes, b.half(0), b.half(2), factors(scales, rest & 15), factors(offsets, rest >> 4))
 
 
 def _q5_k(b: Blocks) -> Read:
@@ -59,38 +41,36 @@ def _q5_k(b: Blocks) -> Read:
 
 
 def _q6_k(b: Blocks) -> Read:
-    return b.fields(0, 128, 4, 64) + 16 * b.fields(128, 192, 2, 32) - 32, b.times(208, b.data[:, 192:208]), None
+    codes = b.fields(0, 128, 4, 64) + 16 * b.fields(128, 192, 2, 32) - 32
+    return Read(codes, b.half(208), factor=b.data[:, 192:208])
 
 
 def _iq4_xs(b: Blocks) -> Read:
-    return b.fields(8, 136, 4, 16), b.times(0, b.fields(4, 8, 4, 1) + 16 * b.fields(2, 4, 2, 1) - 32), None
+    return Read(b.fields(8, 136, 4, 16), b.half(0), factor=b.fields(4, 8, 4, 1) + 16 * b.fields(2, 4, 2, 1) - 32)
 
 
-class Kind(NamedTuple):
-    values: int  # in a block
-    size: int  # its bytes
-    scheme: str
-    read: Callable[[Blocks], Read]
+def _nvfp4(b: Blocks) -> Read:
+    """Its scales have no sign, and ggml reads e4m3's NaN as 0."""
+    scale = b.data[:, :4]
+    return Read(b.fields(4, 36, 4, 8), (scale & 0x7F).masked_fill_(scale & 0x7F == 0x7F, 0).view(torch.float8_e4m3fn))
 
 
 KINDS = {
-    "Q4_0": Kind(32, 18, "int4-g32", lambda b: (b.fields(2, 18, 4, 16) - 8, b.half(0), None)),
-    "Q4_1": Kind(32, 20, "uint4-g32", lambda b: (b.fields(4, 20, 4, 16), b.half(0), -b.half(2))),
-    "Q5_0": Kind(
-        32, 22, "int8-g32", lambda b: (b.fields(6, 22, 4, 16) + 16 * b.fields(2, 6, 1, 1) - 16, b.half(0), None)
-    ),
-    "Q5_1": Kind(
-        32, 24, "uint8-g32", lambda b: (b.fields(8, 24, 4, 16) + 16 * b.fields(4, 8, 1, 1), b.half(0), -b.half(2))
-    ),
-    "Q8_0": Kind(32, 34, "int8-g32", lambda b: (b.data[:, 2:], b.half(0), None)),
-    "Q2_K": Kind(256, 84, "uint2-g16", _q2_k),
-    "Q3_K": Kind(256, 110, "int4-g16", _q3_k),
-    "Q4_K": Kind(256, 144, "uint4-g32", lambda b: _with_six_bit_factors(b, b.fields(16, 144, 4, 32))),
-    "Q5_K": Kind(256, 176, "uint8-g32", _q5_k),
-    "Q6_K": Kind(256, 210, "int8-g16", _q6_k),
-    "IQ4_NL": Kind(32, 18, "iq4-g32", lambda b: (b.fields(2, 18, 4, 16), b.half(0), None)),
-    "IQ4_XS": Kind(256, 136, "iq4-g32", _iq4_xs),
-    "MXFP4": Kind(32, 17, "mxfp4", lambda b: (b.fields(1, 17, 4, 16), b.data[:, :1], None)),
+    "Q4_0": Kind(32, 18, "int4-g32", lambda b: Read(b.fields(2, 18, 4, 16) - 8, b.half(0))),
+    "Q4_1": Kind(32, 20, "uint4-g32", lambda b: Read(b.fields(4, 20, 4, 16), b.half(0), -b.half(2))),
+    "Q5_0": Kind(32, 22, "int5-g32", lambda b: Read(_five_bits(b, 2) - 16, b.half(0))),
+    "Q5_1": Kind(32, 24, "uint5-g32", lambda b: Read(_five_bits(b, 4), b.half(0), -b.half(2))),
+    "Q8_0": Kind(32, 34, "int8-g32", lambda b: Read(b.data[:, 2:], b.half(0))),
+    "Q2_K": Kind(256, 84, "uint2k16-g256", _q2_k),
+    "Q3_K": Kind(256, 110, "int3k16-g256", _q3_k),
+    "Q4_K": Kind(256, 144, "uint4k32-g256", lambda b: _with_six_bit_factors(b, b.fields(16, 144, 4, 32))),
+    "Q5_K": Kind(256, 176, "uint5k32-g256", _q5_k),
+    "Q6_K": Kind(256, 210, "int6k16-g256", _q6_k),
+    "IQ4_NL": Kind(32, 18, "iq4-g32", lambda b: Read(b.fields(2, 18, 4, 16), b.half(0))),
+    "IQ4_XS": Kind(256, 136, "iq4k32-g256", _iq4_xs),
+    "MXFP4": Kind(32, 17, "mxfp4", lambda b: Read(b.fields(1, 17, 4, 16), b.data[:, :1])),
+    "NVFP4": Kind(64, 36, "nvfp4", _nvfp4),
+    **LATTICES,
 }
 
 
@@ -100,7 +80,7 @@ def from_gguf(data: Tensor, kind: str, *, dtype: torch.dtype = torch.float32) ->
     Args:
         data: uint8 of shape (..., N, the bytes of a row), as GGUF readers give it.
         kind: the name of its type, such as `Q4_K`.
-        dtype: of the values that the result stands for. With 16 bits, scales and zeros are rounded to float16.
+        dtype: of the values that the result stands for. With 16 bits, Q4_1's and Q5_1's zero points are float16.
     """
     if not isinstance(kind, str) or kind not in KINDS:
         raise InvalidInputError(f"kind is {kind!r}; expected one of {', '.join(KINDS)}")
@@ -109,23 +89,20 @@ def from_gguf(data: Tensor, kind: str, *, dtype: torch.dtype = torch.float32) ->
     if row % size:
         raise InvalidInputError(f"data has rows of {row} bytes; expected whole {kind} blocks of {size}")
     parts = _converted(data.reshape(-1, size), KINDS[kind], torch.float16 if dtype in HALVES else torch.float32)
-    if dtype in HALVES and parts["scale"].is_floating_point() and parts["scale"].isinf().any():
-        parts = _converted(data.reshape(-1, size), KINDS[kind], torch.float32)
     return build(KINDS[kind].scheme, dtype, -1, **{name: part.view(*leading, -1) for name, part in parts.items()})
 
 
-def _converted(data: Tensor, kind: Kind, widest: torch.dtype) -> dict[str, Tensor]:
+def _converted(data: Tensor, kind: Kind, zero_dtype: torch.dtype) -> dict[str, Tensor]:
     """The parts, with a row for each block. A slab at a time keeps the rest small."""
-    whole: dict[str, Tensor] = {}
+    format, whole = Scheme.parse(kind.scheme).format, dict[str, Tensor]()
     for rows in spans(len(data), SLAB // kind.values):
-        codes, scale, offset = kind.read(Blocks(data[rows]))
-        scale, zeros = scale.to(widest) if scale.dtype == torch.float32 else scale, {}
-        if offset is not None:
-            zero = (offset.float() / scale.float()).to(widest)
-            is_flat = ~zero.isfinite()  # the scale is 0, or nothing beside the offset, which then takes its place
-            codes = codes.unflatten(1, (zero.shape[1], -1)).masked_fill(is_flat[..., None], 0).flatten(1)
-            scale, zeros = torch.where(is_flat, offset.to(scale.dtype), scale), {"zero": zero.masked_fill(is_flat, 1)}
-        parts = {**Scheme.parse(kind.scheme).format.pack(codes), "scale": scale, **zeros}
+        (codes, scale, offset, factor, of_offset, zero), sub_scale = kind.read(Blocks(data[rows])), None
+        if factor is not None:
+            sub_scale, zero = as_sub_scale(factor, of_offset, format.sub_dtype), offset
+        elif offset is not None:
+            codes, scale, zero = zero_points(codes, scale, offset, zero_dtype)
+        found = {**format.pack(codes), "sub_scale": sub_scale, "scale": scale, "zero": zero}
+        parts = {name: part for name, part in found.items() if part is not None}
         whole = whole or {name: part.new_empty(len(data), part.shape[1]) for name, part in parts.items()}
         for name, part in parts.items():
             whole[name][rows] = part

@@ -5,6 +5,7 @@
       rows.py         packs rows of the lhs, in the multiplicand's type
       global_.py      the K loop
         readers.py      brings a stage of the weight's codes into words, one column in each lane
+        factors.py      and its scales and zeros into floats
         stage.py        decodes a word into multiplicands
         tile.py         multiplies and adds; the table of instruction sets
       vecmat.py       the K loop for one row, which needs no stage

@@ -103,6 +103,7 @@ class Builder:
         """Starts a function, and gives its arguments."""
         function = ir.Function(self.module, ir.FunctionType(I64, [I64] * arguments), name)
         function.attributes.add("nounwind")
+        function.attributes.alignstack = 64  # or half of the spilled vectors straddle two cache lines
         self.ir.position_at_end(function.append_basic_block())
         return [Value(self, argument) for argument in function.args]
 

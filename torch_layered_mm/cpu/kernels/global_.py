@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from ...integers import cdiv
 from ..config import DEPTH, PANEL, WeightConfig
-from .builder import F32, I32, I64, Builder, Value, vector
+from .builder import F32, I8, I32, I64, Builder, Value, vector
 from .readers import LINE, Reader
-from .rows import START, add_span, header_at, record_bytes, step_at, word_at
-from .stage import decode, integers_of, most_steps
+from .rows import NARROW_STARTS, START, add_span, header_at, record_bytes, step_at, word_at
+from .stage import decode, integers_of, most_steps, wraps
 from .tile import INSTRUCTION_SETS, dot_of
 from .views import begin_task
 
@@ -41,7 +41,7 @@ def generate(name: str, config: WeightConfig, row_count: int) -> Builder:
     packed_lhs, totals, layout = task["packed_lhs"], task["totals"], reader.layout
     b.call("memset", I64, totals, b.constant(I32, 0), tiles * rows * layout.row)
     half, record = layout.code_bytes // 2, record_bytes(config.tile)
-    next_block = reader.codes + (first_column + columns) * reader.stride
+    next_block = reader.codes.start + (first_column + columns) * reader.codes.stride
     share = layout.code_bytes // cdiv(rows, isa.rows)
 
     with b.loop(0, k, DEPTH) as k0, b.loop(0, tiles) as tile:
@@ -81,22 +81,38 @@ class _Stage:
     def __init__(self, config: WeightConfig, reader: Reader, depth: Value) -> None:
         self.b, self.config, self.tile, self.depth = depth.b, config, config.tile, depth
         self.isa, self.layout, self.memory = reader.isa, reader.layout, reader.stage
-        self.scales, self.zeros = reader.scales, reader.zeros
+        self.scales, self.zeros, *_ = *reader.factors, None, None
+        self.high = reader.high
         self.dot, self.parts = dot_of(self.tile), range(0, self.layout.row, 4 * self.isa.lanes)
-        self.per_word, self.per_step = 32 // self.tile.format.bits, 4 // self.tile.multiplicand.itemsize
+        self.per_word, self.per_step = 32 // self.tile.word_bits, 4 // self.tile.multiplicand.itemsize
         self.floats = vector(F32, self.isa.lanes)
         self.multiplicands = vector(I32, self.isa.lanes) if self.tile.is_integer else self.floats
         self.run = self.per_word  # values of K in the innermost loop's body
         if self.tile.is_integer:
             self.run = min(self.tile.span, min(RUN_STEPS, most_steps(self.tile)) * self.per_step)
+        self.wraps = wraps(self.tile) and self.tile.span <= RUN_STEPS * self.per_step
+        self.run = self.tile.span if self.wraps else self.run
 
     def decoded(self, offset: Value) -> Iterator[tuple[Value, ...]]:
         words = self.memory + offset // self.per_word * self.layout.row
         for word in range(self.run // self.per_word):
             places = (words + (word * self.layout.row + at) for at in self.parts)
             loaded = (self.b.load(vector(I32, self.isa.lanes), place) for place in places)
-            steps = zip(*(decode(part, self.tile) for part in loaded), strict=True)
+            pairs = zip(loaded, self._high(offset + word * self.per_word), strict=True)
+            steps = zip(*(decode(low, high, self.tile) for low, high in pairs), strict=True)
             yield from steps if self.tile.is_integer else self._dequantized(steps, offset)
+
+    def _high(self, offset: Value) -> Iterator[Value | None]:
+        """The second plane's bytes for the word at an offset. A load at the first of them has them in each lane."""
+        if self.high is None:
+            yield from [None] * len(self.parts)
+            return
+        byte, copies = offset * self.high.bits // 8, self.tile.word_bits // self.high.bits
+        for at in self.parts:
+            loaded = self.b.load(
+                vector(I8, 4 * self.isa.lanes), self.high.staged + byte // 4 * self.layout.row + byte % 4 + at
+            )
+            yield loaded.pick(index - index % 4 + index % 4 // copies for index in range(loaded.count))
 
     def _dequantized(self, steps: Iterator[tuple[Value, ...]], offset: Value) -> Iterator[tuple[Value, ...]]:
         """float32 weights are scaled before they multiply, so their range and their NaNs are a dense product's."""
@@ -105,9 +121,11 @@ class _Stage:
             if position % layout.group == 0:
                 zeros = self.zeros and self.zeros.at(offset + position)
                 scales = self.scales and self.scales.at(offset + position)
-            if zeros:
+            if zeros and not self.tile.format.has_offset:
                 values = tuple(value - zero for value, zero in zip(values, zeros, strict=True))
-            if scales:
+            if zeros and scales and self.tile.format.has_offset:
+                values = tuple(map(self.b.fma, values, scales, (zero * -1 for zero in zeros)))
+            elif scales:
                 values = tuple(value * scale for value, scale in zip(values, scales, strict=True))
             if config.ragged:  # what lies past K may be NaN
                 inside = (offset + position).to(I32).splat(self.isa.lanes) < self.depth.to(I32).splat(self.isa.lanes)
@@ -143,7 +161,7 @@ class _Stage:
                 self._prefetch(fetch if self.config.along_k else None, offset, level=2)
                 self._prefetch(next_lhs if weights == self.from_panel else None, offset, level=1)
                 x = functools.partial(self._multiplicand, word_at(packed_lhs, offset, tile))
-                sums[:] = self.dot.run(sums, weights(offset), rows, x)
+                sums[:] = self.dot.run(sums, weights(offset), rows, x, self.wraps)
             self._add_to_totals(sums, headers, first, totals)
 
     def _multiplicand(self, first: Value, row: int, step: int) -> Value:
@@ -159,7 +177,7 @@ class _Stage:
 
     def _start(self, header: Value) -> Value:
         if self.tile.is_integer and integers_of(self.tile).bias:
-            return self.b.load(I32, header + START).splat(self.isa.lanes)
+            return self.b.load(I32, header + (NARROW_STARTS if self.wraps else START)).splat(self.isa.lanes)
         return self.b.constant(self.multiplicands, 0)
 
     def _add_to_totals(self, sums: list[Value], headers: list[Value], offset: Value, totals: Value) -> None:
@@ -171,4 +189,6 @@ class _Stage:
             if scales is None:
                 b.store(place, total + value)
             else:
-                b.store(place, add_span(total, value, headers[row], scales[part], zeros[part] if zeros else None))
+                b.store(
+                    place, add_span(total, value, headers[row], scales[part], zeros[part] if zeros else None, self.tile)
+                )

@@ -4,6 +4,8 @@ The packed lhs has a record for each stage of K and each row, rows innermost:
 
     DEPTH multiplicands, with zeros past K. Integers are in planes, one for each step that a word of codes becomes
     with integers, for each span: its scale, the sum of its multiplicands, and what the weights' bias takes from a sum
+
+Beside an offset, that sum is already scaled and negated.
 """
 
 import math
@@ -11,39 +13,46 @@ import math
 import torch
 
 from ..config import DEPTH, RowsConfig, TileConfig
-from .builder import F32, I32, Builder, Value, vector
+from .builder import F32, I16, I32, Builder, Value, vector
 from .numbers import stored_type
-from .stage import integers_of, steps_of
+from .stage import integers_of, steps_of, wraps
 from .views import View, begin_task, row_at
 
-SCALE, SUM, START = 0, 4, 8  # offsets in a span's header
-_HEADER = 12
+SCALE, SUM, START, NARROW_STARTS = 0, 4, 8, 12  # offsets in a span's header. The last is START for each half of a lane
 _SMALLEST_PEAK = 2.0**-100  # below it, a span's scale would leave the normal range
 
 
+def _header_bytes(tile: TileConfig) -> int:
+    return NARROW_STARTS + 4 * wraps(tile)
+
+
 def record_bytes(tile: TileConfig) -> int:
-    return DEPTH * tile.multiplicand.itemsize + (DEPTH // tile.span * _HEADER if tile.is_integer else 0)
+    return DEPTH * tile.multiplicand.itemsize + (DEPTH // tile.span * _header_bytes(tile) if tile.is_integer else 0)
 
 
 def word_at(record: Value, offset: Value, tile: TileConfig) -> Value:
     """The first step's multiplicands at an offset along K."""
-    return record + (offset * tile.format.bits // 8 if tile.is_integer else 4 * offset)
+    return record + (offset * tile.word_bits // 8 if tile.is_integer else 4 * offset)
 
 
 def step_at(step: int, tile: TileConfig, words: int = 1) -> int:
     """How far from those a later step's are, when so many words are decoded at once."""
     load, plane = divmod(step, steps_of(tile) if tile.is_integer else 1)
-    return plane * DEPTH * tile.format.bits // 8 + 4 * words * load
+    return plane * DEPTH * tile.word_bits // 8 + 4 * words * load
 
 
 def header_at(record: Value, offset: Value, tile: TileConfig, later: int = 0) -> Value:
     """The header of the span at an offset along K, or of a later one."""
-    return record + offset // tile.span * _HEADER + (DEPTH * tile.multiplicand.itemsize + later * _HEADER)
+    size = _header_bytes(tile)
+    return record + offset // tile.span * size + (DEPTH * tile.multiplicand.itemsize + later * size)
 
 
-def add_span(total: Value, sums: Value, header: Value, scale: Value, zero: Value | None) -> Value:
+def add_span(total: Value, sums: Value, header: Value, scale: Value, zero: Value | None, tile: TileConfig) -> Value:
     """Integer sums get their zeros and scales here, once for each span."""
     b, value = total.b, sums.to(F32)
+    if zero is not None and tile.format.has_offset:
+        offset = zero * b.load(F32, header + SUM).splat(total.count)  # apart, or the totals would wait twice as long
+        return total + b.fma(value * b.load(F32, header + SCALE).splat(total.count), scale, offset)
     if zero is not None:  # not fused, so that codes equal to their zero give exactly 0
         value -= zero * b.load(F32, header + SUM).splat(total.count)
     return b.fma(value * b.load(F32, header + SCALE).splat(total.count), scale, total)
@@ -100,5 +109,10 @@ def _write_header(header: Value, integers: Value, scale: Value, tile: TileConfig
     b, weights = header.b, integers_of(tile)
     total = b.reduce("add", integers)
     b.store(header + SCALE, scale * weights.unit)
-    b.store(header + SUM, total.to(F32))
+    b.store(header + SUM, total.to(F32) * (scale * -1) if tile.format.has_offset else total.to(F32))
     b.store(header + START, total * -weights.bias)
+    if wraps(tile):
+        half = 16 // tile.word_bits  # of a word's positions
+        first = b.reduce("add", integers.pick(at for at in range(integers.count) if at // half % 2 == 0))
+        for place, part in enumerate((first, total - first)):
+            b.store(header + NARROW_STARTS + 2 * place, (part * -weights.bias).to(I16))

@@ -9,6 +9,7 @@ Fields stay where a shift and a mask leave them, and `rows.py` puts the lhs in t
 generators, so that each vector is computed just before its use and few registers are live.
 """
 
+import itertools
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -33,13 +34,8 @@ class Integers(NamedTuple):
 
 def as_integers(format: Format) -> Integers | None:
     """None if its values aren't the multiples of one unit that fit a byte."""
-    bottom, top = format.range()
-    if format.is_integer:
-        return Integers(1, int(-bottom), int(top - bottom))
-    for unit in (1, 0.5, 0.25) if format.table else ():
-        if all(value % unit == 0 for value in format.table) and (top - bottom) / unit < 256:
-            return Integers(unit, int(-bottom / unit), int((top - bottom) / unit))
-    return None
+    (bottom, top), unit = format.range(), format.unit
+    return None if unit is None else Integers(unit, int(-bottom / unit), int((top - bottom) / unit))
 
 
 def integers_of(tile: TileConfig) -> Integers:
@@ -52,7 +48,7 @@ def integers_of(tile: TileConfig) -> Integers:
 
 def steps_of(tile: TileConfig) -> int:
     """How many vectors a word becomes. Of integers, each has every so many of its positions."""
-    return 8 * tile.multiplicand.itemsize // tile.format.bits
+    return 8 * tile.multiplicand.itemsize // tile.word_bits
 
 
 def most_steps(tile: TileConfig) -> int:
@@ -60,7 +56,18 @@ def most_steps(tile: TileConfig) -> int:
     return 1 << (2**15 // (2 * integers_of(tile).top * 128)).bit_length() - 1 if dot_of(tile).is_narrow else DEPTH
 
 
-def decode(words: Value, tile: TileConfig) -> Iterator[Value]:
+def wraps(tile: TileConfig) -> bool:
+    """Whether a span too long for a narrow sum fits one that starts at what the bias takes, and wraps on its way."""
+    if not tile.is_integer or tile.takes_codes or tile.span // 4 != 2 * most_steps(tile):
+        return False
+    _, bias, top = integers_of(tile)
+    return max(bias, top - bias) * 127 * tile.span // 2 < 2**15
+
+
+def decode(words: Value, high: Value | None, tile: TileConfig) -> Iterator[Value]:
+    """With a second plane, `high` has for each byte of the words that plane's byte for the same codes."""
+    if high is not None:
+        return _from_bytes(_joined(words, high, tile.format, INSTRUCTION_SETS[tile.instruction_set]), tile)
     to_floats, to_integers = DECODERS[tile.format.kind]
     if not tile.is_integer:
         return to_floats(words, tile.format, INSTRUCTION_SETS[tile.instruction_set])
@@ -86,9 +93,37 @@ def _integer_multiplicands(words: Value, tile: TileConfig) -> Iterator[Value]:
 def _table_multiplicands(words: Value, tile: TileConfig) -> Iterator[Value]:
     unit, bias, _ = integers_of(tile)
     entries, isa = [int(value / unit) + bias for value in tile.format.table], INSTRUCTION_SETS[tile.instruction_set]
-    as_bytes = [_look_up_bytes(entries, codes, isa) for codes in _fields(words, 4, 8)]
-    for fields in zip(*(_fields(part, 8, 8 * tile.multiplicand.itemsize) for part in as_bytes), strict=True):
-        yield from fields
+    return _from_bytes((_look_up_bytes(entries, codes, isa) for codes in _fields(words, 4, 8)), tile)
+
+
+def _joined(words: Value, high: Value, format: Format, isa: InstructionSet) -> Iterator[Value]:
+    """The int8 multiplicands of two planes. Each byte's share of the high bits looks up what its codes lack."""
+    b, (low_bits, high_bits) = words.b, format.planes.values()
+    share, sign = 8 // low_bits * high_bits, 0 if format.has_zero else 1 << high_bits - 1
+    places = [byte * share % 8 for byte in range(high.count)]
+    nibbles = high.pick(
+        (byte + high.count * (at // 4) for byte, at in enumerate(places)), (high.view(I16) >> 4).view(I8)
+    )
+    index = nibbles & b.constant(high.type, [2**share - 1 << at % 4 for at in places])
+    for step, low in enumerate(_fields(words, low_bits, 8)):
+        fields = ((nibble | nibble >> share) >> step * high_bits & 2**high_bits - 1 for nibble in range(16))
+        yield low | _look_up_bytes([(field ^ sign) << low_bits for field in fields], index, isa).view(I32)
+
+
+def _from_bytes(vectors: Iterator[Value], tile: TileConfig) -> Iterator[Value]:
+    """Any multiplicands, from the int8 ones."""
+    if tile.multiplicand == torch.int8:
+        yield from vectors
+        return
+    as_bytes = [x.view(I32) for x in vectors]
+    if tile.is_integer:
+        for fields in zip(*(_fields(part, 8, 16) for part in as_bytes), strict=True):
+            yield from fields
+        return
+    bias = int(-tile.format.range()[0])
+    for shift, part in itertools.product(range(0, 32, 8), as_bytes):
+        value = ((part >> shift) & 0xFF).to(F32)
+        yield value - bias if bias else value
 
 
 def _integer_floats(words: Value, format: Format, isa: InstructionSet) -> Iterator[Value]:

@@ -27,15 +27,21 @@ class Dot(NamedTuple):
         return self.element == I16
 
     def run(
-        self, sums: list[Value], steps: Iterable[tuple[Value, ...]], rows: int, x: Callable[[int, int], Value]
+        self,
+        sums: list[Value],
+        steps: Iterable[tuple[Value, ...]],
+        rows: int,
+        x: Callable[[int, int], Value],
+        are_narrow: bool,
     ) -> list[Value]:
         """Adds some steps to `sums`, which has a vector for each row and each part of the tile.
 
         `x` loads four bytes for a row and a step. An instruction that takes several rows at once overrides this loop.
+        If the sums `are_narrow`, they are folded only afterwards.
         """
         lanes = sums[0].count
         zero = sums[0].b.constant(vector(self.element, lanes * self.sums_per_lane), 0)
-        partial = [zero if self.fold else total for total in sums]
+        partial = [total.view(I16) if are_narrow else zero if self.fold else total for total in sums]
         for step, vectors in enumerate(steps):
             for row in range(rows):
                 four_bytes = x(row, step).splat(lanes)
@@ -43,7 +49,7 @@ class Dot(NamedTuple):
                     partial[index] = self.step(partial[index], weights, four_bytes)
         if self.fold is None:
             return partial
-        return [total + self.fold(part) for total, part in zip(sums, partial, strict=True)]
+        return [self.fold(part) + (0 if are_narrow else total) for total, part in zip(sums, partial, strict=True)]
 
 
 class InstructionSet(NamedTuple):

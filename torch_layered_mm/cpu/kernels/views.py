@@ -1,6 +1,6 @@
 """A kernel's arguments, and views that hide a tensor's dtype, strides, blocks and edges from the layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..config import ADDRESSES, CALL_FIELDS, PLAN_FIELDS, ViewConfig
 from .builder import I64, Builder, Value, ValueLike, vector
@@ -63,12 +63,19 @@ class View:
 
     def load(self, *position: Value, count: int, is_inside: bool = False) -> Value:
         """As float32, from a multiple of `count` on. Past the end, the last value repeats."""
+        return self.load_as(lambda stored: to_float32(stored, self.config.dtype), position, count, is_inside)
+
+    def load_as(
+        self, convert: Callable[[Value], Value], position: Sequence[Value], count: int, is_inside: bool
+    ) -> Value:
+        def one(index: Value) -> Value:
+            return convert(self.b.load(self.element, self.address(*self._moved(position, index))))
+
         b, block, first = self.b, self.config.blocks[self.axis], position[self.axis]
         if block % count == 0:
-            return self.scalar(*self._moved(position, first)).splat(count)
+            return one(first).splat(count)
         if block > 1 and count % block == 0 and block >= 8:
-            starts = (self._moved(position, first + at) for at in range(0, count, block))
-            return b.concatenate([self.scalar(*start).splat(block) for start in starts])
+            return b.concatenate([one(first + at).splat(block) for at in range(0, count, block)])
         if block > 1 or not self.is_contiguous:
             source = [self._gather(position, count)]
         else:
@@ -76,7 +83,7 @@ class View:
             if not is_inside:
                 with b.when(first + count > self.size, source, rarely=True):
                     source[0] = self._gather(position, count)
-        return to_float32(b.load(vector(self.element, count), source[0]), self.config.dtype)
+        return convert(b.load(vector(self.element, count), source[0]))
 
     def store(self, *position: Value, values: Value) -> None:
         """Values of the stored type, into a contiguous matrix, up to its edge."""

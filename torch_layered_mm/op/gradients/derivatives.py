@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...call.activations import ACTIVATIONS, check_activation
-from ...call.call import OPERAND_TENSORS, OTHER, SLOTS, Call, Epilogue
+from ...call.call import OPERAND_TENSORS, OTHER, PART_ARGUMENTS, SLOTS, Call, Epilogue
 from ...call.strategy import Strategy
 from ...errors import UnavailableError
 from ...quant.dtypes import FLOATS, wide
@@ -121,7 +121,7 @@ def gradients(
             unbroadcast(side, full.mT if transposed else full)
         else:
             blocks = scale_grads(grad if side == "lhs" else grad.mT, call.rows_by_k(side), other, call.strategy)
-            for name, full in zip(parts[1:], blocks, strict=True):
+            for name, full in zip((f"{side}_scale", f"{side}_zero"), blocks, strict=True):
                 full = full if alpha is None else full * alpha
                 unbroadcast(name, full.mT if transposed else full)
     return grads
@@ -135,9 +135,7 @@ def tangent(call: Call, tangents: Mapping[str, Tensor], out_shape: torch.Size, o
     terms = []
     for side, parts in OPERAND_TENSORS.items():
         for name in filter(tangents.__contains__, parts):
-            changed = {name: tangents[name]}
-            if SLOTS[name].part == "zero":
-                changed[side] = torch.zeros_like(call.tensor(side))
+            changed = {name: tangents[name]} | _without_other_term(call, side, SLOTS[name].part)
             terms.append(activation_input(call.with_arguments(bias=None, **changed), dtype))
     if "alpha" in tangents:
         terms.append(activation_input(call.with_arguments(bias=None, alpha=tangents["alpha"]), dtype))
@@ -151,6 +149,16 @@ def tangent(call: Call, tangents: Mapping[str, Tensor], out_shape: torch.Size, o
     if "residual" in tangents:
         terms.append(tangents["residual"].to(dtype))
     return sum(terms[1:], terms[0]).expand(out_shape).to(out_dtype).contiguous()
+
+
+def _without_other_term(call: Call, side: str, part: str) -> dict[str, Tensor]:
+    """Arguments that leave only the term of an operand's values which is proportional to this part."""
+    scheme, blanks = call.operand(side).scheme, []
+    if scheme and part == "zero":
+        blanks = [PART_ARGUMENTS[side].get(plane, side) for plane in scheme.format.planes]
+    elif scheme and scheme.format.has_offset:
+        blanks = [f"{side}_zero"]
+    return {name: torch.zeros_like(call.tensor(name)) for name in blanks}
 
 
 def for_each_id(term: Tensor, ids: Tensor, experts: int) -> Tensor:

@@ -21,6 +21,7 @@ from ..library import library
 from .value_grads import values_grad
 
 _PARTS = tuple(PART_ARGUMENTS["lhs"])  # that follow each operand's data in the schema
+_OPTIONAL = ", ".join(f"Tensor? {{0}}{part}" for part in _PARTS)
 GRAD_SLAB = 1 << 22  # values; enough to fill a GPU, where the CPU path's slab is sized for a cache
 
 
@@ -53,7 +54,9 @@ def _by_slabs(*arguments: Any) -> tuple[Tensor, Tensor]:
     dtype, blocks = wide(grad.dtype), operand.scheme.blocks(operand.data.dim())
     *batch, free, k = operand.shape
     scale_grad, value_sums = (part.zero_() for part in _empty(*arguments))
-    unscaled = operand._replace(others={**operand.others, "scale": grad.new_ones((1,) * len(blocks), dtype=dtype)})
+    one, has_offset = grad.new_ones((1,) * len(blocks), dtype=dtype), operand.scheme.format.has_offset
+    unscaled = operand._replace(others={**operand.others, "scale": one, **({"zero": 0 * one} if has_offset else {})})
+    by_zero = operand._replace(others={**operand.others, "scale": 0 * one, "zero": one})  # if it is an offset
 
     folds = other.is_dense and math.prod(batch) == 1
     step = max(GRAD_SLAB // max(k * (1 if folds else math.prod(grad.shape[:-2])), 1), 1)
@@ -65,11 +68,15 @@ def _by_slabs(*arguments: Any) -> tuple[Tensor, Tensor]:
         rows = slice(start, min(stop, free))
         values = values_grad(grad[..., rows, :], other, (*batch, rows.stop - start, k), dtype, None, strategy)
         target = (..., slice(start // block, (rows.stop - 1) // block + 1), slice(None))
+        window = (*whole(batch), rows, slice(0, k))
         if operand.scheme.format.has_zero:
-            value_sums[target] += _block_sums(values, blocks)
-        values *= unscaled.dequantize(dtype, (*whole(batch), rows, slice(0, k)))
+            slopes = values * by_zero.dequantize(dtype, window) if has_offset else values
+            value_sums[target] += _block_sums(slopes, blocks)
+        values *= unscaled.dequantize(dtype, window)
         scale_grad[target] += _block_sums(values, blocks)
         start = rows.stop
+    if has_offset:
+        return scale_grad, value_sums
     return scale_grad, value_sums.mul_(decode_scale(operand.others["scale"], dtype)).neg_()
 
 
@@ -93,8 +100,8 @@ def _empty(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 library.define(
-    "_scale_grads(Tensor grad, Tensor codes, Tensor scale, Tensor? zero, Tensor other, Tensor? other_scale, "
-    "Tensor? other_zero, str scheme, str? other_scheme, str? strategy) -> (Tensor, Tensor)",
+    f"_scale_grads(Tensor grad, Tensor codes, {_OPTIONAL.format('')}, Tensor other, {_OPTIONAL.format('other_')}, "
+    "str scheme, str? other_scheme, str? strategy) -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 library.impl("_scale_grads", _by_slabs, "CompositeExplicitAutograd")

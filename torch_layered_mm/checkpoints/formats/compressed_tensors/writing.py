@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ....errors import InvalidInputError
 from ....quant.dtypes import FLOATS
-from ....quant.packing import as_bytes, pack
+from ....quant.levels import in_one_level
+from ....quant.packing import as_bytes
 from ....quant.parts import Parts
 from ....quant.scheme import Scheme
+from ...conversions import bit_stream
 
 Group = dict[str, Any]  # an entry of `config_groups`, but for its targets
 Inputs = dict[str, Any]  # a group's `input_activations`
@@ -18,6 +19,7 @@ Inputs = dict[str, Any]  # a group's `input_activations`
 
 def write(parts: Parts, inputs: Inputs | None) -> tuple[dict[str, Tensor], Group]:
     """The tensors of an (N, K) weight by their suffixes. They share its memory where the bits are the same."""
+    parts = in_one_level(parts)
     scheme, (n, k) = parts.scheme, parts.shape
     if scheme.mn or parts.k_dim != -1 or parts.order is not None:
         raise InvalidInputError(f"its {scheme} is packed along N or stores K in an order; expected neither")
@@ -39,7 +41,7 @@ def write(parts: Parts, inputs: Inputs | None) -> tuple[dict[str, Tensor], Group
         tensors["weight"] = as_bytes(parts.codes).view(torch.float8_e4m3fn)
     elif scheme.value == "int8" and inputs and not _needs_packing(weights, inputs) and scale.dtype in FLOATS:
         format, tensors["weight"] = "int-quantized", as_bytes(parts.codes).view(torch.int8)
-    elif scheme.format.is_integer and len(scheme.format.planes) == 1 and scale.dtype in FLOATS:
+    elif scheme.format.is_integer and scale.dtype in FLOATS:
         format, tensors = "pack-quantized", tensors | _packed_integers(parts, tensors["weight_scale"].shape)
     else:
         raise InvalidInputError(
@@ -74,23 +76,19 @@ def _divisor(factor: Tensor | None) -> Tensor:
 
 def _packed_integers(parts: Parts, blocks: torch.Size) -> dict[str, Tensor]:
     """Signed codes are stored plus half their range, which makes them unsigned ones."""
-    bits, codes = parts.scheme.format.bits, as_bytes(parts.codes)
+    bits = parts.scheme.format.bits
+    codes = parts.scheme.format.unpack(parts.tensors, -1).view(torch.uint8)
     tensors = {"weight_shape": torch.tensor(parts.shape)}
     if parts.zero is None:
-        return tensors | {"weight_packed": _words(codes ^ sum(1 << top for top in range(bits - 1, 8, bits)))}
+        return tensors | {"weight_packed": bit_stream(codes + 2 ** (bits - 1), bits)}
     zero = parts.lift(parts.zero).expand(parts.with_exact_scale().scale.shape)
     if not torch.equal(zero, zero.long().clamp(0, 2**bits - 1).to(zero.dtype)):
         raise InvalidInputError(f"its zero points are not codes; expected integers from 0 to {2**bits - 1}")
     if parts.scheme.block[0] == 1:
-        zero = _words(pack(F.pad(zero.T.to(torch.uint8), (0, -len(zero) % 8)), bits)).T
-        zero = zero[: -(-len(parts.codes) * bits // 32)]
+        zero = bit_stream(zero.T.to(torch.uint8), bits).T
     else:
         zero = (zero.int() - 2 ** (bits - 1)).to(torch.int8).reshape(blocks)
-    return tensors | {"weight_packed": _words(codes), "weight_zero_point": zero}
-
-
-def _words(data: Tensor) -> Tensor:
-    return pack(F.pad(data, (0, -data.shape[1] % 4)), 8, store=torch.int32)
+    return tensors | {"weight_packed": bit_stream(codes, bits), "weight_zero_point": zero}
 
 
 def calibrated_suffixes(inputs: Inputs) -> list[str]:
