@@ -9,7 +9,12 @@ from torch_layered_mm.tuning.cases import Case
 LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 WEIGHTS = (*LLAMA_8B, (8192, 8192), (8192, 28672))  # N and K; the last two are Llama 3 70B's
 LARGEST = ((28672, 4096), (8192, 8192), (8192, 28672))
-GGUF_SCHEMES = ("int4-g32", "uint4-g32", "int8-g16")
+# As GGUF's Q4_0, Q4_1, Q5_0, Q5_1, Q2_K to Q6_K and IQ4_XS load in 16 bits.
+GGUF_SCHEMES = (
+    "int4-g32", "uint4-g32", "int5-g32", "uint5-g32",
+    "uint2k16-g256", "int3k16-g256", "uint4k32-g256", "uint5k32-g256", "int6k16-g256", "iq4k32-g256",
+)  # fmt: skip
+ODD_SCHEMES = ("int3-g128", "uint3-g128", "int5-g128", "uint5-g32", "int6-g32", "uint6-g128")
 DECODE_SCHEMES = (
     "uint4-g128",
     "int4-g32",
@@ -45,6 +50,8 @@ def _experts(scheme: str | None) -> list[Case]:
     ]
 
 
+_FLOAT16_SCALES: dict[str, Any] = {"scale_dtype": torch.float16, "zero_dtype": torch.float16}
+
 # Most important first.
 GROUPS = {
     "int4 decode": _cases((1, 8, 16), scheme="int4-g128"),
@@ -55,11 +62,17 @@ GROUPS = {
     + _cases((1, 16), LARGEST, scheme="int4-g128", dtype=torch.float16),
     "int4 experts": _experts("int4-g128"),
     "bf16 experts": _experts(None),
-    # As GGUF's Q4_0, Q4_K and Q6_K load in float16.
+    "odd widths": [case for scheme in ODD_SCHEMES for case in _cases((1, 8, 256), LARGEST[:1], scheme=scheme)],
     "gguf decode": [
         case
         for scheme in GGUF_SCHEMES
-        for case in _cases((1, 8), LARGEST[:1], scheme=scheme, dtype=torch.float16, zero_dtype=torch.float16)
+        for dtype in (torch.float16, torch.bfloat16)
+        for case in _cases((1, 8), LARGEST[:1], scheme=scheme, dtype=dtype, **_FLOAT16_SCALES)
+    ],
+    "gguf prefill": [
+        case
+        for scheme in GGUF_SCHEMES[4:]
+        for case in _cases((16, 64, 256, 4096), LARGEST[:1], scheme=scheme, **_FLOAT16_SCALES)
     ],
     "epilogue": _cases((4096,), bias=True, activation="gelu") + _cases((4096,), bias=True, activation="swiglu"),
     "fp8": _codes("e4m3-channel", "e4m3-channel") + _codes("e4m3-b128x128", "e4m3-g128"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.cases import GGUF_SCHEMES
+from benchmarks.cases import ODD_SCHEMES
 from benchmarks.compiling import main_loop
 from torch_layered_mm.gpu.lower.launch import Launch
 from torch_layered_mm.gpu.planner import Plan
@@ -27,6 +27,7 @@ INSTRUCTIONS = {
     "e4m3-channel": 3.0, "int2-g128": 3.2, "mxfp4": 3.9, "nvfp4": 3.9, "nf4-g64": 4.7,
 }  # fmt: skip
 INT4_INSTRUCTIONS = 3.5  # on every NVIDIA card, with either 16-bit float
+MOST_INSTRUCTIONS = 5.0  # on the H100, for 3, 5 and 6 bits and for GGUF's types, with either
 ONE_LAUNCH_ALLOWANCE = 0.2001  # a warp of that form has the same 32 rows, and more addresses
 GROUPED_LOOP = 1.05  # times the instructions of `mm`'s K loop with the same strategy
 RESIDENT_WARPS = 12
@@ -152,8 +153,11 @@ def _broken_in_decode(case: Case, plan: Plan, launch: Launch, code: Code) -> Ite
         yield "its loop converts integers, stores to shared memory or waits for a load"
     if case.scheme and case.m <= 8:
         count = round(instructions_a_weight(plan, code), 1)
-        limit = INT4_INSTRUCTIONS if "int4" in case.scheme or case.scheme in GGUF_SCHEMES else float("inf")
-        if selection.device.sm == 90 and case.dtype == torch.bfloat16:
+        is_in_halves = case.scale_dtype in (None, case.dtype)
+        limit = INT4_INSTRUCTIONS if "int4-" in case.scheme and is_in_halves else float("inf")
+        if selection.device.sm == 90 and (case.scale_dtype or case.scheme in ODD_SCHEMES):
+            limit = min(limit, MOST_INSTRUCTIONS)
+        elif selection.device.sm == 90 and case.dtype == torch.bfloat16:
             limit = INSTRUCTIONS[case.scheme] + (ONE_LAUNCH_ALLOWANCE if is_one_launch else 0)
         if count > limit:
             yield f"its loop has {count} instructions a weight, over {limit}"

@@ -41,7 +41,11 @@ def medians(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float
 def _of_llama_cpp(dense: Any) -> Generator:
     with tempfile.TemporaryDirectory() as folder:
         llama.write_gguf(dense, path := Path(folder) / "model.gguf", embedding="Q8_0")
-        step = llama.decoder(path, dense.config.vocab_size)
+        return llama_cpp_generator(path, dense)
+
+
+def llama_cpp_generator(path: Path, dense: Any) -> Generator:
+    step = llama.decoder(path, dense.config.vocab_size)
     prompt = model.tokens()[:, : model.PROMPT]
     if torch.corrcoef(torch.stack([step(prompt), dense(prompt).logits[0, -1].float()]))[0, 1] < 0.8:
         raise SystemExit("llama.cpp gives other logits than the dense model")
@@ -55,14 +59,14 @@ def _of_llama_cpp(dense: Any) -> Generator:
     return generate
 
 
-def _of(language_model: Any, replayed: bool = True) -> Generator:
+def generator(language_model: Any, replayed: bool = True) -> Generator:
     if replayed:
         lmm.replay(language_model)
     options = {"do_sample": False, "eos_token_id": None}
     return lambda prompt, count: language_model.generate(prompt, max_new_tokens=count, **options)
 
 
-def _speeds(field: dict[str, Generator], prompt: int, count: int, rounds: int) -> dict[str, float]:
+def speeds(field: dict[str, Generator], prompt: int, count: int, rounds: int) -> dict[str, float]:
     """Tokens a second: the new ones, or with only one, the prompt's."""
     text = model.tokens()[:, 1000 : 1000 + prompt]
     times = medians({name: functools.partial(generate, text, count) for name, generate in field.items()}, rounds)
@@ -72,15 +76,15 @@ def _speeds(field: dict[str, Generator], prompt: int, count: int, rounds: int) -
 def small_model() -> dict[str, dict[str, float]]:
     field = {
         PEER: _of_llama_cpp(model.dense()),
-        "bfloat16, as it is stored": _of(model.quantized(torch.bfloat16)),
-        "bfloat16, `iq4-g32`": _of(model.quantized(torch.bfloat16, scheme="iq4-g32")),
-        "float32": _of(model.quantized()),
-        "float32, `precision=int8`": _of(model.quantized(strategy=model.INT8)),
-        "bfloat16, without `replay`": _of(model.quantized(torch.bfloat16), replayed=False),
+        "bfloat16, as it is stored": generator(model.quantized(torch.bfloat16)),
+        "bfloat16, `iq4-g32`": generator(model.quantized(torch.bfloat16, scheme="iq4-g32")),
+        "float32": generator(model.quantized()),
+        "float32, `precision=int8`": generator(model.quantized(strategy=model.INT8)),
+        "bfloat16, without `replay`": generator(model.quantized(torch.bfloat16), replayed=False),
     }
     return {
-        f"{NEW_TOKENS} new tokens": _speeds(field, 8, NEW_TOKENS, 9),
-        f"a prompt of {LONG_PROMPT}": _speeds(field, LONG_PROMPT, 1, 9),
+        f"{NEW_TOKENS} new tokens": speeds(field, 8, NEW_TOKENS, 9),
+        f"a prompt of {LONG_PROMPT}": speeds(field, LONG_PROMPT, 1, 9),
     }
 
 
@@ -92,5 +96,5 @@ def large_model() -> dict[str, dict[str, float]]:
     field = {PEER: _of_llama_cpp(dense)}
     lmm.quantize_model(dense, model.SCHEME, progress=False)
     lmm.quantize_model(rounding := copy.deepcopy(dense), None, strategy=model.INT8)
-    field |= {"bfloat16": _of(dense), "bfloat16, `precision=int8`": _of(rounding)}
-    return {"32 new tokens": _speeds(field, 1, 32, 3)}
+    field |= {"bfloat16": generator(dense), "bfloat16, `precision=int8`": generator(rounding)}
+    return {"32 new tokens": speeds(field, 1, 32, 3)}

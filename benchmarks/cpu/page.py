@@ -124,34 +124,24 @@ def _experts(report: Report) -> str:
 
 
 def _gguf_types(report: Report) -> str:
+    def ratios(kind: str, times: dict[str, Any], how: str, rows: Sequence[int]) -> list[str]:
+        theirs = [each for name, each in times.items() if name.startswith("ggml")]
+        return [f"{times[f'{kind} {how}'][str(m)] / min(each[str(m)] for each in theirs):.2f}" for m in rows]
+
+    ends = ROWS[0], ROWS[-1]
     rows = (
-        [f"{kind}, {title}", *(f"{times[f'{kind} {how}'][str(m)] / ggml_time(times, kind[1:], m):.2f}" for m in ROWS)]
-        for kind, times in report["gguf-types"].items()
-        for how, title in (("int8", "`precision=int8`"), ("bfloat16", "bfloat16"))
+        [kind, *ratios(kind, x, "int8", ROWS), *ratios(kind, x, "bfloat16", ends)]
+        for kind, x in report["gguf-types"].items()
     )
-    return table(["time beside ggml's own", *(f"M = {m}" for m in ROWS)], rows)
+    return table(
+        ["time beside ggml's own", *(f"int8, M = {m}" for m in ROWS), *(f"bfloat16, M = {m}" for m in ends)], rows
+    )
 
 
 def _gguf_model(report: Report) -> str:
-    counts = report["gguf-model"]
-    rows = (
-        [
-            name,
-            f"{row['bytes'] / 1e6:.0f}",
-            row["same tokens"],
-            *(each[name]["tokens a second"] for each in counts.values()),
-        ]
-        for name, row in next(iter(counts.values())).items()
-    )
-    return table(
-        [
-            "Q4_K_M",
-            "MB",
-            "same first tokens",
-            *(f"tokens a second, {count} thread{'s' * (count != '1')}" for count in counts),
-        ],
-        rows,
-    )
+    ((threads, ways),) = report["gguf-model"].items()
+    rows = ([name, f"{row['bytes'] / 1e6:.0f}", *list(row.values())[1:]] for name, row in ways.items())
+    return table([f"Q4_K_M, {threads} threads", "MB", "same first tokens", "new tokens a second", "the prompt's"], rows)
 
 
 SECTIONS: dict[str, Callable[[Report], str]] = {

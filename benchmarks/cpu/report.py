@@ -56,7 +56,7 @@ def schemes(shape: str, seconds: float) -> dict[str, Any]:
 def gguf_types(shape: str, seconds: float) -> dict[str, Any]:
     return {
         kind: products.measure(shape, [f"ggml {kind}", f"{kind} int8", f"{kind} bfloat16"], page.ROWS, seconds)
-        for kind in ("Q4_0", "Q4_K", "Q6_K")
+        for kind in ("Q4_0", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
     }
 
 
@@ -90,7 +90,7 @@ def main() -> None:
         "quality": model.divergences,
         "experts": lambda: experts.measure(page.TOKENS, options.threads, 2 * options.seconds),
         "gguf-types": lambda: gguf_types(options.shapes[0], options.seconds),
-        "gguf-model": lambda: on_threads(gguf_model.measure, options.threads),
+        "gguf-model": lambda: on_threads(gguf_model.measure, options.threads[-1:]),
     }
     setup = {
         "processor": f"{processor.name} ({llvm.get_host_cpu_name()})",

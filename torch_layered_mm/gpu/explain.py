@@ -63,11 +63,13 @@ def _layers(plan: Plan) -> Iterator[Section]:
 def _stage(operand: OperandConfig) -> str:
     stage, steps = operand.stage, []
     if stage.decode:
-        steps.append(
-            f"{stage.decode.bits}-bit codes unpacked in {'inline PTX' if stage.decode.ptx else 'plain Triton'}"
-        )
+        bits, high = stage.decode.bits, stage.decode.high_bits
+        planes = f" in planes of {bits - high} and {high}" if high else ""
+        steps.append(f"{bits}-bit codes{planes} unpacked in {'inline PTX' if stage.decode.ptx else 'plain Triton'}")
+    if operand.reader.sub_scale:
+        steps.append("sub-scales applied")
     if operand.reader.zero:
-        steps.append("zero point subtracted")
+        steps.append("offset subtracted" if stage.sub_bits else "zero point subtracted")
     if stage.scaling:
         steps.append(_SCALINGS[stage.scaling])
     return ", ".join(

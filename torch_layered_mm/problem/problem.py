@@ -85,8 +85,9 @@ class OperandLayout(NamedTuple):
 
     @property
     def per_unit(self) -> int:
-        """The fewest values that fill whole words of every plane."""
-        return max(self.num_quants, self.others.get("high_codes", self.data).axes[self.packed_axis].covers)
+        """The fewest values that a kernel decodes together. Two planes go by whole words, of eight values at least."""
+        high = self.others.get("high_codes")
+        return max(high.axes[self.packed_axis].covers, 8) if high else self.num_quants
 
     @property
     def loaded(self) -> Layout:
@@ -112,6 +113,11 @@ class OperandLayout(NamedTuple):
     @property
     def bits(self) -> int:
         return self.format.bits if self.format else 8 * self.data.dtype.itemsize
+
+    @property
+    def word_bits(self) -> int:
+        """Of a value in the data, which may be only the first plane."""
+        return self.format.planes["codes"] if self.format else self.bits
 
     @property
     def group(self) -> int:

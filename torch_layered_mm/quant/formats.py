@@ -138,8 +138,8 @@ class Format(abc.ABC):
 
     @property
     def is_inexact(self) -> bool:
-        """Whether a 16-bit float must round some of its values, as it must nf4's, or a code times its factor."""
-        return bool(self.sub) or any(math.frexp(value)[0] * 2**8 % 1 for value in self.table)
+        """Whether a 16-bit float must round some of its values, as it must nf4's."""
+        return any(math.frexp(value)[0] * 2**8 % 1 for value in self.table)
 
     @property
     def constant(self) -> float | None:

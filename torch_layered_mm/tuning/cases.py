@@ -132,7 +132,7 @@ def _operand(case: Case, rows: tuple[int, ...], name: str | None, device: torch.
         codes = _values(shape, format.dtype, device, exact).view(torch.uint8)
     else:
         codes = torch.randint(0, 2**format.bits, shape, device=device, dtype=torch.uint8)
-        if exact and format.table and format.is_inexact:
+        if exact and any(value % 0.5 for value in format.table):
             integers = [code for code, value in enumerate(format.table) if value % 1 == 0]
             codes = codes.new_tensor(integers)[codes.long() % len(integers)]
     parts = format.pack(codes.mT.contiguous().mT if scheme.mn else codes, packed)

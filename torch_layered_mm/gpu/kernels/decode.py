@@ -5,14 +5,20 @@ import triton.language as tl
 
 
 @triton.jit
-def decode(words: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
+def decode(words: tl.tensor, high: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
+    """`high` has the words of the second plane, if there is one."""
+    LOW_BITS: tl.constexpr = DECODE.bits - DECODE.high_bits
     if DECODE.decoder == "top_bits":
         return (_split(words, 8, DECODE.bits) << (8 - DECODE.bits)).to(tl.int8, bitcast=True)
-    # The PTX takes four bytes at a time, and a tile of scales may have fewer.
+    elif DECODE.ptx is not None and DECODE.high_bits:
+        return _by_ptx(_eights(words, high, DECODE), 4, 1, DECODE)
+    # That PTX takes four bytes at a time, and a tile of scales may have fewer.
     elif DECODE.ptx is not None and words.shape[0] * words.shape[1] * words.dtype.primitive_bitwidth >= 32:
-        return _decode_by_ptx(_split(words, words.dtype.primitive_bitwidth, 8).to(tl.uint8), DECODE)
+        return _bytes_by_ptx(_octets(words), DECODE)
     else:
-        codes = _split(words, words.dtype.primitive_bitwidth, DECODE.bits).to(tl.int32)
+        codes = _split(words, words.dtype.primitive_bitwidth, LOW_BITS).to(tl.int32)
+        if DECODE.high_bits:
+            codes |= _split(high, high.dtype.primitive_bitwidth, DECODE.high_bits).to(tl.int32) << LOW_BITS
         if DECODE.decoder == "signed":
             SIGN: tl.constexpr = 1 << (DECODE.bits - 1)
             values = _small_integer(codes ^ SIGN, SIGN)
@@ -31,6 +37,15 @@ def decode(words: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
         else:
             values = _look_up(codes, DECODE, 0, 1 << DECODE.bits)
         return values.to(DECODE.dtype)
+
+
+@triton.jit
+def decode_scaled(
+    words: tl.tensor, high: tl.tensor, step: tl.tensor, offset: tl.tensor, DECODE: tl.constexpr
+) -> tl.tensor:
+    """(code + the decoder's bias) * step + offset. Those two are float32, with one for every eight codes."""
+    inputs = _eights(words, high, DECODE) + (step, offset)  # noqa: RUF005  (Triton 3.6 has no starred items)
+    return _by_ptx(inputs, 4, 1, DECODE)
 
 
 @triton.jit
@@ -56,6 +71,33 @@ def _split(words: tl.tensor, WIDTH: tl.constexpr, BITS: tl.constexpr) -> tl.tens
         HALF: tl.constexpr = WIDTH // 2
         MASK: tl.constexpr = (1 << HALF) - 1
         return _split(_interleave(words & MASK, (words >> HALF) & MASK), HALF, BITS)
+
+
+@triton.jit
+def _octets(words: tl.tensor) -> tl.tensor:
+    return _split(words, words.dtype.primitive_bitwidth, 8).to(tl.uint8)
+
+
+@triton.jit
+def _eights(words: tl.tensor, high: tl.tensor, DECODE: tl.constexpr) -> tl.tuple:
+    """For each plane, words that have the bits of eight codes."""
+    LOW_BITS: tl.constexpr = DECODE.bits - DECODE.high_bits
+    low = words if words.dtype == tl.int32 and LOW_BITS == 4 else _joined(_octets(words), LOW_BITS)
+    if DECODE.high_bits:
+        return low, _joined(_octets(high), DECODE.high_bits)
+    else:
+        return (low,)
+
+
+@triton.jit
+def _joined(octets: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """So many bytes as one word. LLVM sees that they were loaded as one."""
+    if COUNT == 1:
+        return octets.to(tl.int32)
+    else:
+        halves = _joined(octets, COUNT // 2)
+        low, high = tl.split(tl.reshape(halves, halves.shape[0], halves.shape[1] // 2, 2))
+        return low | high << 4 * COUNT
 
 
 @triton.jit
@@ -89,16 +131,33 @@ def _look_up(codes: tl.tensor, DECODE: tl.constexpr, FIRST: tl.constexpr, COUNT:
 
 
 @triton.jit
-def _decode_by_ptx(octets: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
+def _bytes_by_ptx(octets: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
     TEXT: tl.constexpr = DECODE.ptx.text
     CONSTRAINTS: tl.constexpr = DECODE.ptx.constraints
     if DECODE.bits == 8:
         bits = tl.inline_asm_elementwise(TEXT, CONSTRAINTS, [octets], tl.int16, is_pure=True, pack=4)
+        return bits.to(DECODE.dtype, bitcast=True)
     else:
-        if DECODE.bits == 4:
-            pairs = tl.inline_asm_elementwise(TEXT, CONSTRAINTS, [octets], tl.int32, is_pure=True, pack=4)
-        else:
-            low, high = tl.inline_asm_elementwise(TEXT, CONSTRAINTS, [octets], (tl.int32, tl.int32), True, 4)
-            pairs = _interleave(low, high)
-        bits = _interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-    return bits.to(DECODE.dtype, bitcast=True)
+        return _by_ptx([octets], 4 // DECODE.bits, 4, DECODE)
+
+
+@triton.jit
+def _by_ptx(inputs: tl.tuple, PAIRS: tl.constexpr, PACK: tl.constexpr, DECODE: tl.constexpr) -> tl.tensor:
+    """For elements that each become so many pairs of values."""
+    pairs = tl.inline_asm_elementwise(DECODE.ptx.text, DECODE.ptx.constraints, inputs, registers(PAIRS), True, PACK)
+    pairs = _woven(pairs, 0, 1)
+    return _interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DECODE.dtype, bitcast=True)
+
+
+@triton.constexpr_function
+def registers(count: int) -> tuple[tl.dtype, ...]:
+    return (tl.int32,) * count
+
+
+@triton.jit
+def _woven(tiles: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """A column from each of `tiles[FIRST::STEP]` in turn."""
+    if len(tiles) == STEP:
+        return tiles[FIRST]
+    else:
+        return _interleave(_woven(tiles, FIRST, 2 * STEP), _woven(tiles, FIRST + STEP, 2 * STEP))

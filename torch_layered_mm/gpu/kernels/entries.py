@@ -17,9 +17,13 @@ def profile_name(specialization: Any) -> str:
 @triton.jit(repr=profile_name)
 def matmul(
     lhs: tl.tensor,
+    lhs_high_codes: tl.tensor,
+    lhs_sub_scale: tl.tensor,
     lhs_scale: tl.tensor,
     lhs_zero: tl.tensor,
     rhs: tl.tensor,
+    rhs_high_codes: tl.tensor,
+    rhs_sub_scale: tl.tensor,
     rhs_scale: tl.tensor,
     rhs_zero: tl.tensor,
     alpha: tl.tensor,
@@ -37,7 +41,16 @@ def matmul(
     if BATCH.dependent:
         early = batch.block(0, sizes, BATCH)
         if not BATCH.looped and RHS.kind == "pointers":
-            weight = readers.source(rhs, rhs_scale, rhs_zero, strides, early.batch, early.n, sizes.n, sizes.k, RHS)
+            weight = readers.source(
+                rhs,
+                (rhs_high_codes, rhs_sub_scale, rhs_scale, rhs_zero),
+                strides,
+                early.batch,
+                early.n,
+                sizes.n,
+                sizes.k,
+                RHS,
+            )
             readers.prefetch(weight, early.split * sizes.slice_steps * BLOCK.tile.depth, RHS)
         batch.wait_for_inputs()
     lhs_data = readers.describe(lhs, strides, sizes.m, sizes, LHS)
@@ -48,7 +61,8 @@ def matmul(
     for turn in tl.range(0, turns, flatten=BATCH.flatten, warp_specialize=BATCH.specialize):
         block = batch.block(turn, sizes, BATCH)
         _compute(
-            block, block.batch, lhs_data, lhs_scale, lhs_zero, rhs_data, rhs_scale, rhs_zero,
+            block, block.batch, lhs_data, (lhs_high_codes, lhs_sub_scale, lhs_scale, lhs_zero),
+            rhs_data, (rhs_high_codes, rhs_sub_scale, rhs_scale, rhs_zero),
             alpha, bias, residual, out, sizes, strides, CONFIG,
         )  # fmt: skip
 
@@ -59,9 +73,13 @@ def gather_matmul(
     starts: tl.tensor,
     order: tl.tensor,
     lhs: tl.tensor,
+    lhs_high_codes: tl.tensor,
+    lhs_sub_scale: tl.tensor,
     lhs_scale: tl.tensor,
     lhs_zero: tl.tensor,
     rhs: tl.tensor,
+    rhs_high_codes: tl.tensor,
+    rhs_sub_scale: tl.tensor,
     rhs_scale: tl.tensor,
     rhs_zero: tl.tensor,
     alpha: tl.tensor,
@@ -83,7 +101,8 @@ def gather_matmul(
     block = Block(expert, tl.full((), 0, tl.int32), rows, col * BATCH.block_n)
     if expert < sizes.batches:
         _compute(
-            block, expert, lhs, lhs_scale, lhs_zero, rhs, rhs_scale, rhs_zero,
+            block, expert, lhs, (lhs_high_codes, lhs_sub_scale, lhs_scale, lhs_zero),
+            rhs, (rhs_high_codes, rhs_sub_scale, rhs_scale, rhs_zero),
             alpha, bias, residual, out, sizes, strides, CONFIG,
         )  # fmt: skip
     elif expert == sizes.batches:
@@ -106,7 +125,10 @@ def outer_sums(
     own = Sizes(
         sizes.m, sizes.n, tl.load(starts + block.batch + 1) - first, sizes.batches, sizes.splits, sizes.slice_steps
     )
-    _compute(block, first, lhs, None, None, rhs, None, None, None, None, None, out, own, strides, CONFIG)
+    _compute(
+        block, first, lhs, (None, None, None, None), rhs, (None, None, None, None),
+        None, None, None, out, own, strides, CONFIG,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -114,11 +136,9 @@ def _compute(
     block: Block,
     matrix: tl.tensor,
     lhs: tl.tensor,
-    lhs_scale: tl.tensor,
-    lhs_zero: tl.tensor,
+    lhs_parts: tl.tuple,
     rhs: tl.tensor,
-    rhs_scale: tl.tensor,
-    rhs_zero: tl.tensor,
+    rhs_parts: tl.tuple,
     alpha: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
@@ -132,8 +152,8 @@ def _compute(
     BLOCK: tl.constexpr = CONFIG.block
     LHS: tl.constexpr = BLOCK.right.reader if BLOCK.swap else BLOCK.left.reader
     RHS: tl.constexpr = BLOCK.left.reader if BLOCK.swap else BLOCK.right.reader
-    a = readers.source(lhs, lhs_scale, lhs_zero, strides, matrix, block.m, sizes.m, sizes.k, LHS)
-    b = readers.source(rhs, rhs_scale, rhs_zero, strides, matrix, block.n, sizes.n, sizes.k, RHS)
+    a = readers.source(lhs, lhs_parts, strides, matrix, block.m, sizes.m, sizes.k, LHS)
+    b = readers.source(rhs, rhs_parts, strides, matrix, block.n, sizes.n, sizes.k, RHS)
 
     first, last = split_k.steps(block, sizes, BLOCK.tile.depth, BATCH)
     if BLOCK.swap:
@@ -187,6 +207,8 @@ def reduce(
 @triton.jit(repr=profile_name)
 def unpack(
     data: tl.tensor,
+    high_codes: tl.tensor,
+    sub_scale: tl.tensor,
     scale: tl.tensor,
     zero: tl.tensor,
     out: tl.tensor,
@@ -197,7 +219,9 @@ def unpack(
     """Writes a dense copy of a quantized operand, whose rows and K are `sizes.m` and `sizes.n`."""
     READER: tl.constexpr = CONFIG.operand.reader
     block = batch.block(0, sizes, CONFIG.batch)
-    source = readers.source(data, scale, zero, strides, block.batch, block.m, sizes.m, sizes.n, READER)
+    source = readers.source(
+        data, (high_codes, sub_scale, scale, zero), strides, block.batch, block.m, sizes.m, sizes.n, READER
+    )
     fetched = readers.fetch(source, readers.begin(source, block.n, READER), block.n, CONFIG.operand.stage, READER)
     view = views.matrix(out, strides, block.batch, CONFIG.out)
     views.store(view, (block.m, block.n), (sizes.m, sizes.n), stage.values(fetched, CONFIG.operand), CONFIG.out)

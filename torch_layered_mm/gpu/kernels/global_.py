@@ -54,5 +54,5 @@ def _total_scale(source: Source, OPERAND: tl.constexpr) -> tl.tensor:
     """A scale that covers all of K is read once, after the loop."""
     scale = tl.full((), 0, tl.int32)
     if OPERAND.stage.scaling == "total":
-        scale = readers.load_scale_or_zero(source, source.scale, scale, OPERAND.reader, OPERAND.reader.scale)
+        scale = readers.load_part(source, source.scale, scale, OPERAND.reader, OPERAND.reader.scale)
     return scale

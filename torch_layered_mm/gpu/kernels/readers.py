@@ -1,4 +1,4 @@
-"""Readers fetch one K step of one operand from global memory, as a (rows, K) tile with its scales and zeros."""
+"""Readers fetch one K step of one operand from global memory, as a (rows, K) tile with its other parts."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ class Source(NamedTuple):
     """The rows of an operand that one block of the output needs."""
 
     data: View
+    high_codes: View
+    sub_scale: View
     scale: View
     zero: View
     first_row: tl.tensor
@@ -22,6 +24,8 @@ class Source(NamedTuple):
 
 class Fetched(NamedTuple):
     data: tl.tensor
+    high_codes: tl.tensor
+    sub_scale: tl.tensor
     scale: tl.tensor
     zero: tl.tensor
 
@@ -51,8 +55,7 @@ def describe(data: tl.tensor, strides: tl.tuple, rows: tl.tensor, sizes: tl.tupl
 @triton.jit
 def source(
     data: tl.tensor,
-    scale: tl.tensor,
-    zero: tl.tensor,
+    parts: tl.tuple,
     strides: tl.tuple,
     batch: tl.tensor,
     first_row: tl.tensor,
@@ -64,8 +67,14 @@ def source(
         view = views.matrix(data, strides, batch, READER.data)
     else:
         view = views.unaddressed(data, batch)
-    scales = views.matrix(scale, strides, batch, READER.scale)
-    return Source(view, scales, views.matrix(zero, strides, batch, READER.zero), first_row, rows, k)
+    return Source(
+        view,
+        views.matrix(parts[0], strides, batch, READER.high_codes),
+        views.matrix(parts[1], strides, batch, READER.sub_scale),
+        views.matrix(parts[2], strides, batch, READER.scale),
+        views.matrix(parts[3], strides, batch, READER.zero),
+        first_row, rows, k,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -103,12 +112,16 @@ def fetch(source: Source, cursor: tl.tensor, k: tl.tensor, STAGE: tl.constexpr, 
         data = tl.trans(data)
 
     scale = tl.full((), 0, tl.int32)
-    zero = scale
+    high_codes, sub_scale, zero = scale, scale, scale
+    if READER.high_codes is not None:
+        high_codes = load_part(source, source.high_codes, k, READER, READER.high_codes)
+    if READER.sub_scale is not None:
+        sub_scale = load_part(source, source.sub_scale, k, READER, READER.sub_scale)
     if STAGE.scaling is not None and STAGE.scaling != "total":
-        scale = load_scale_or_zero(source, source.scale, k, READER, READER.scale)
+        scale = load_part(source, source.scale, k, READER, READER.scale)
     if READER.zero is not None:
-        zero = load_scale_or_zero(source, source.zero, k, READER, READER.zero)
-    return Fetched(data, scale, zero)
+        zero = load_part(source, source.zero, k, READER, READER.zero)
+    return Fetched(data, high_codes, sub_scale, scale, zero)
 
 
 @triton.jit
@@ -122,8 +135,8 @@ def prefetch(source: Source, k: tl.tensor, READER: tl.constexpr) -> None:
 
 
 @triton.jit
-def load_scale_or_zero(source: Source, view: View, k: tl.tensor, READER: tl.constexpr, VIEW: tl.constexpr) -> tl.tensor:
-    """The scales or the zeros of the step at `k`."""
+def load_part(source: Source, view: View, k: tl.tensor, READER: tl.constexpr, VIEW: tl.constexpr) -> tl.tensor:
+    """What the step at `k` has of a part besides the data."""
     return views.load(view, (source.first_row, k), (source.rows, source.k), READER.rows, READER.depth, VIEW)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import tile, views
-from .decode import decode, to_float
+from .decode import decode, decode_scaled, to_float
 from .readers import Fetched
 
 
@@ -73,28 +73,90 @@ def _factors(
 def values(fetched: Fetched, OPERAND: tl.constexpr) -> tl.tensor:
     """One operand's (rows, K) tile in the register dtype."""
     STAGE: tl.constexpr = OPERAND.stage
-    ROWS: tl.constexpr = OPERAND.reader.rows
-    DEPTH: tl.constexpr = OPERAND.reader.depth
     tile = fetched.data
-    if STAGE.decode is not None:
+    if STAGE.is_fused:
+        step, offset = _steps_and_offsets(fetched, OPERAND)
+        high = fetched.high_codes
         if STAGE.packed_rows:
-            tile = tl.trans(decode(tl.trans(tile), STAGE.decode))
+            tile, step, offset = tl.trans(tile), tl.trans(step), tl.trans(offset)
+            high = tl.trans(high) if STAGE.decode.high_bits else high
+        LINES: tl.constexpr = OPERAND.reader.depth if STAGE.packed_rows else OPERAND.reader.rows
+        EIGHTS: tl.constexpr = OPERAND.reader.rows * OPERAND.reader.depth // LINES // 8
+        step, offset = views.spread(step, LINES, EIGHTS), views.spread(offset, LINES, EIGHTS)
+        tile = decode_scaled(tile, high, step, offset, STAGE.decode)
+        tile = tl.trans(tile) if STAGE.packed_rows else tile
+    elif STAGE.decode is not None:
+        high = fetched.high_codes
+        if STAGE.packed_rows:
+            high = tl.trans(high) if STAGE.decode.high_bits else high
+            tile = tl.trans(decode(tl.trans(tile), high, STAGE.decode))
         else:
-            tile = decode(tile, STAGE.decode)
-        if STAGE.multiply_add is not None:
-            tile = _with_float_zero(tile, fetched, STAGE)
-        elif OPERAND.reader.zero is not None:
-            BIAS: tl.constexpr = 0 if STAGE.decode.ptx is None else STAGE.decode.ptx.bias
-            offset = -to_float(fetched.zero, BIAS, tl.float64 if STAGE.arithmetic == tl.float64 else tl.float32)
-            offset = views.spread(offset.to(STAGE.arithmetic), ROWS, DEPTH)
-            tile = tile.to(STAGE.arithmetic) + offset if STAGE.add is None else _in_pairs(STAGE.add, tile, offset)
-        if STAGE.scaling == "operand" and STAGE.multiply_add is None:
-            scale = views.spread(_scale_values(fetched.scale, STAGE, STAGE.arithmetic), ROWS, DEPTH)
-            if STAGE.multiply is None:
-                tile = tile.to(STAGE.arithmetic) * scale
-            else:
-                tile = _in_pairs(STAGE.multiply, tile, scale)
+            tile = decode(tile, high, STAGE.decode)
+        if OPERAND.reader.sub_scale is None:
+            tile = _with_zero_and_scale(tile, fetched, OPERAND)
+        else:
+            tile = _with_sub_scale(tile, fetched, OPERAND)
     return tile.to(STAGE.register)
+
+
+@triton.jit
+def _steps_and_offsets(fetched: Fetched, OPERAND: tl.constexpr) -> tl.tuple:
+    """For each run of codes, what makes a decoded one its value: decoded * step + offset."""
+    STAGE: tl.constexpr = OPERAND.stage
+    DTYPE: tl.constexpr = tl.float64 if STAGE.arithmetic == tl.float64 else tl.float32
+    BIAS: tl.constexpr = 0 if STAGE.decode.ptx is None else STAGE.decode.ptx.bias
+    if OPERAND.reader.sub_scale is None:
+        step = fetched.scale.to(DTYPE)
+    elif STAGE.sub_bits:
+        step = to_float((fetched.sub_scale & (1 << STAGE.sub_bits) - 1).to(tl.uint8), 0, DTYPE)
+    else:
+        step = to_float(fetched.sub_scale, 0, DTYPE)
+    if OPERAND.reader.sub_scale is not None and STAGE.scaling == "operand":
+        step *= views.spread(fetched.scale.to(DTYPE), step.shape[0], step.shape[1])
+
+    if STAGE.sub_bits:
+        factor = to_float((fetched.sub_scale >> STAGE.sub_bits).to(tl.uint8), 0, DTYPE)
+        offset = factor * -views.spread(fetched.zero.to(DTYPE), step.shape[0], step.shape[1])
+        offset = offset - BIAS * step if BIAS else offset
+    elif OPERAND.reader.zero is not None:
+        offset = -step * views.spread(to_float(fetched.zero, BIAS, DTYPE), step.shape[0], step.shape[1])
+    else:
+        offset = -BIAS * step
+    return step, offset
+
+
+@triton.jit
+def _with_sub_scale(tile: tl.tensor, fetched: Fetched, OPERAND: tl.constexpr) -> tl.tensor:
+    STAGE: tl.constexpr = OPERAND.stage
+    step, offset = _steps_and_offsets(fetched, OPERAND)
+    step = views.spread(step.to(STAGE.arithmetic), tile.shape[0], tile.shape[1])
+    if STAGE.sub_bits:
+        return tile.to(step.dtype) * step + views.spread(offset, tile.shape[0], tile.shape[1])
+    elif STAGE.multiply is None:
+        return tile.to(step.dtype) * step
+    else:
+        return _in_pairs(STAGE.multiply, tile, step)
+
+
+@triton.jit
+def _with_zero_and_scale(tile: tl.tensor, fetched: Fetched, OPERAND: tl.constexpr) -> tl.tensor:
+    STAGE: tl.constexpr = OPERAND.stage
+    ROWS: tl.constexpr = tile.shape[0]
+    DEPTH: tl.constexpr = tile.shape[1]
+    if STAGE.multiply_add is not None:
+        tile = _with_float_zero(tile, fetched, STAGE)
+    elif OPERAND.reader.zero is not None:
+        BIAS: tl.constexpr = 0 if STAGE.decode.ptx is None else STAGE.decode.ptx.bias
+        offset = -to_float(fetched.zero, BIAS, tl.float64 if STAGE.arithmetic == tl.float64 else tl.float32)
+        offset = views.spread(offset.to(STAGE.arithmetic), ROWS, DEPTH)
+        tile = tile.to(STAGE.arithmetic) + offset if STAGE.add is None else _in_pairs(STAGE.add, tile, offset)
+    if STAGE.scaling == "operand" and STAGE.multiply_add is None:
+        scale = views.spread(_scale_values(fetched.scale, STAGE, STAGE.arithmetic), ROWS, DEPTH)
+        if STAGE.multiply is None:
+            tile = tile.to(STAGE.arithmetic) * scale
+        else:
+            tile = _in_pairs(STAGE.multiply, tile, scale)
+    return tile
 
 
 @triton.jit
@@ -118,7 +180,7 @@ def _with_float_zero(biased: tl.tensor, fetched: Fetched, STAGE: tl.constexpr) -
 @triton.jit
 def _scale_values(scale: tl.tensor, STAGE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     if STAGE.scale_decode is not None:
-        scale = decode(scale, STAGE.scale_decode)
+        scale = decode(scale, None, STAGE.scale_decode)
     return scale.to(DTYPE)
 
 

@@ -29,6 +29,21 @@ def by_warps(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _in_runs(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Reorders K, which a dot allows, so that each of `mma.sync`'s threads holds RUN neighbours. No data moves.
+
+    Triton gives a thread pair j of two eights that lie 32 apart, for its j-th instruction. Here they are neighbours.
+    """
+    ROWS: tl.constexpr = values.shape[0]
+    DEPTH: tl.constexpr = values.shape[1]
+    if RUN == 8:  # two eights, threads, pairs of pairs, pairs
+        turned = tl.permute(tl.reshape(values, ROWS, DEPTH // 64, 2, 4, 2, 2, 2), 0, 1, 5, 3, 2, 4, 6)
+    else:  # threads, sixteens, pairs of pairs, pairs
+        turned = tl.permute(tl.reshape(values, ROWS, DEPTH // 128, 4, 2, 4, 2, 2), 0, 1, 3, 5, 2, 4, 6)
+    return tl.reshape(turned, ROWS, DEPTH)
+
+
+@triton.jit
 def multiply_scaled(total: tl.tensor, left: tl.tuple, right: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
     """Block-scaled instructions take the codes and their scales as they were fetched."""
     FORMAT: tl.constexpr = TILE.scaled.format
@@ -42,6 +57,8 @@ def multiply_scaled(total: tl.tensor, left: tl.tuple, right: tl.tuple, TILE: tl.
 @triton.jit
 def multiply(total: tl.tensor, left: tl.tensor, right: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     if TILE.kind == "dot":  # one for each K step: on Blackwell two through one accumulator are wrong (triton#10821)
+        if TILE.run:
+            left, right = _in_runs(left, TILE.run), _in_runs(right, TILE.run)
         if TILE.warp_split > 1:
             first, second = by_warps(left, TILE), tl.permute(by_warps(right, TILE), 0, 2, 1)
         else:

@@ -34,6 +34,8 @@ class ReaderConfig(NamedTuple):
     rows: int
     depth: int
     data: ViewConfig
+    high_codes: ViewConfig | None = None
+    sub_scale: ViewConfig | None = None
     scale: ViewConfig | None = None
     zero: ViewConfig | None = None
     precompute: bool = False
@@ -48,6 +50,7 @@ class DecodeConfig(NamedTuple):
     table: tuple[float, ...]
     ptx: Decoder | None
     dtype: torch.dtype  # of the decoded values
+    high_bits: int = 0  # of `bits`, in a second plane
 
 
 class StageConfig(NamedTuple):
@@ -61,6 +64,8 @@ class StageConfig(NamedTuple):
     scaling: str | None = None  # what the scale multiplies: the "operand", each step's "product" or the "total"
     # It is "native" where the tile takes the scales.
     scale_decode: DecodeConfig | None = None
+    sub_bits: int = 0  # of each of a sub-scale's two factors, or 0 if it is one signed factor
+    is_fused: bool = False  # the decoder itself subtracts and scales, in float32
     unit: float = 1.0  # what a decoded 1 stands for, which the scale takes on
     clear_tail: bool = False  # past the end of K, neither operand would decode to 0
 
@@ -89,6 +94,7 @@ class TileConfig(NamedTuple):
     scaled: ScaledConfig | None  # for block-scaled instructions
     opaque_zeros: bool  # the first sums hide from ptxas that they are 0, or it would wait after every `wgmma`
     merges_scales: bool  # two scales may be multiplied first. E8M0's could leave float32's range
+    run: int = 0  # K is reordered so that a thread holds so many neighbours
 
 
 class EpilogueConfig(NamedTuple):

@@ -3,10 +3,11 @@
 from ...call.call import OPERAND_TENSORS, TERMS
 from ...integers import cdiv
 from ...problem.problem import OperandLayout
-from ...quant.dtypes import FLOAT8S
+from ...quant.dtypes import FLOAT8S, HALVES
 from ..select import hypercube
+from ..select.dtypes import decodes_fused
 from ..select.resources import epilogue_pieces, max_registers
-from ..select.selection import Selection
+from ..select.selection import THIN, Selection
 from . import grouping, split_k
 from .config import BatchConfig, GlobalConfig, MatmulConfig, ScaledConfig, TileConfig
 from .epilogue import epilogue_config, with_tma_store
@@ -71,7 +72,20 @@ def _tile(selection: Selection) -> TileConfig:
         scaled=_scaled(left.side) if dtypes.is_scaled else None,
         opaque_zeros=selection.feeds_wgmma_from_registers,
         merges_scales=not any(side.scale_kind and side.scale_kind.is_power_of_two for side in (left.side, right.side)),
+        run=_run(selection),
     )  # fmt: skip
+
+
+def _run(selection: Selection) -> int:
+    """A thread that holds a sub-scale's whole run decodes that once, and not for every eight codes."""
+    left, right = selection.operands
+    side, is_thin = left.side, selection.on_tensor_cores and not selection.is_async and right.rows <= THIN
+    is_in_registers = selection.device.capabilities.has_register_dot and left.register in HALVES and right.as_stored
+    if not (is_thin and is_in_registers and side.format and side.packed_axis == -1 and selection.span % 128 == 0):
+        return 0
+    return (
+        32 if side.format.sub else 8 * (len(side.format.planes) > 1 or decodes_fused(side, selection.scaling_of(side)))
+    )
 
 
 def _scaled(side: OperandLayout) -> ScaledConfig:

@@ -9,7 +9,8 @@ import torch
 from ...call.call import PART_ARGUMENTS
 from ...integers import cdiv
 from ...problem.lines import line
-from ...problem.problem import ALIGNMENT, WHOLE, Layout, OperandLayout
+from ...problem.problem import ALIGNMENT, WHOLE, Axis, Layout, OperandLayout
+from ...quant.part_table import WORD_PARTS
 from ..select.selection import Selection, Tiled
 from .config import OperandConfig, ReaderConfig, StageConfig, ViewConfig
 from .launch import Binder, Descriptor, Pointer
@@ -25,8 +26,10 @@ def operand_config(selection: Selection, operand: Tiled, binder: Binder) -> Oper
     # Triton pipelines a tile whose rows are contiguous only if it reaches the dot with no transposition.
     may_transpose = has_descriptors or stage.packed_rows or operand == selection.operands[1]
     transposed = may_transpose and line(side.loaded, shape).axis == -2
+    takes_words = stage.decode and stage.decode.ptx and stage.decode.high_bits and not has_descriptors
+    data = _as_words(side, shape) if takes_words else side.loaded
     reader = reader_config(
-        name, side, stage, shape, "mk" if name == "lhs" else "nk", (rows, selection.depth), transposed, binder
+        name, side, data, stage, shape, "mk" if name == "lhs" else "nk", (rows, selection.depth), transposed, binder
     )
     if side.virtual:
         binder.divides("k", side.virtual.line_size)
@@ -44,7 +47,7 @@ def operand_config(selection: Selection, operand: Tiled, binder: Binder) -> Oper
         pipelined: dict[str, Any] = {
             part: _pipelined(selection, reader, getattr(reader, part), binder.pointers.get(argument))
             for part, argument in PART_ARGUMENTS[name].items()
-            if part != "scale" or stage.scaling != "total"
+            if part not in WORD_PARTS and (part != "scale" or stage.scaling != "total")
         }
         reader = reader._replace(**pipelined)
     if has_descriptors:
@@ -55,6 +58,7 @@ def operand_config(selection: Selection, operand: Tiled, binder: Binder) -> Oper
 def reader_config(
     name: str,
     side: OperandLayout,
+    data: Layout,
     stage: StageConfig,
     shape: tuple[int, ...],
     sizes: str,
@@ -62,18 +66,29 @@ def reader_config(
     transposed: bool,
     binder: Binder,
 ) -> ReaderConfig:
-    data = side.loaded
     if data.dtype.itemsize == 1 and (stage.decode or side.format):
         data = data._replace(dtype=torch.uint8 if stage.decode else stage.register)
-    others = dict(side.others)
+    others = dict(side.others) | ({"high_codes": side.loaded_high} if side.loaded_high else {})
     if side.scale and (stage.scale_decode or stage.scaling == "native"):
         others["scale"] = side.scale._replace(dtype=torch.uint8)
     order = _transposed if transposed else tuple
     codes = binder.view(name, data._replace(axes=order(data.axes)), order(shape), "".join(order(sizes)), packed=True)
     views: dict[str, Any] = {
-        part: binder.view(PART_ARGUMENTS[name][part], x, shape, sizes) for part, x in others.items()
+        part: binder.view(PART_ARGUMENTS[name][part], x, shape, sizes, packed=part in WORD_PARTS)
+        for part, x in others.items()
     }
     return ReaderConfig("pointers", tile[0], tile[1], codes, **views, transposed=transposed)
+
+
+def _as_words(side: OperandLayout, shape: tuple[int, ...]) -> Layout:
+    """The decoder of two planes takes eight codes in a word, which would otherwise be put together from bytes."""
+    data, packed = side.loaded, side.packed_axis
+    axis, size = line(data, shape)
+    if side.word_bits != 4 or data.dtype != torch.uint8 or axis != packed or size < 4:
+        return data
+    axes = [Axis(covers, stride // 4) for covers, stride in data.axes]
+    axes[packed] = Axis(8, 1)
+    return Layout(torch.int32, tuple(axes), data.alignment)
 
 
 def _transposed(axes: Sequence[T]) -> tuple[T, ...]:

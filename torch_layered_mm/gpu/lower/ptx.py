@@ -1,13 +1,14 @@
 """Inline PTX that turns four bytes of codes into pairs of 16-bit floats, with no integer-to-float conversion.
 
-Outputs come first and the input last. The result of a decoder for b bits is, for 8 bits, two registers of two
-values; otherwise one register for each pair of codes, ordered by the pair's place in its byte and then by byte.
+Outputs come first and inputs last. The result is, for 8 bits, two registers of two values; otherwise the registers are
+ordered by their codes' place in a byte, and then by byte. Two planes come as the bits of eight codes, and so does the
+fused form's one.
 kernels/decode.py holds the plain twins.
 """
 
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -17,6 +18,15 @@ from ..target.device import Device
 _TYPES = {torch.float16: "f16x2", torch.bfloat16: "bf16x2"}
 _AND_XOR = 0x6A  # lop3's truth table for (a & b) ^ c
 _AND_OR = 0xEA  # (a & b) | c
+_SELECT = 0xE4  # a where c is set, else b
+_BYTES = 0x01010101
+# One of `prmt`'s constants must be in a register. ptxas rebuilds it there before every use, but it keeps a value that
+# seems to differ between threads, so those are made from a zero that it can't see through: no square has bit 1 set.
+_OPAQUE_ZERO = ("mov.b32 zero, %laneid", "mul.lo.u32 zero, zero, zero", "and.b32 zero, zero, 2")
+
+# What a decoder gives. But for "value", the caller takes a bias off, with the zero point: "biased" and "upright" are
+# the forms of `_into_mantissa`, and "fused" takes a step and an offset itself.
+Form = Literal["value", "biased", "upright", "fused"]
 
 
 class Decoder(NamedTuple):
@@ -25,23 +35,30 @@ class Decoder(NamedTuple):
     bias: int = 0  # the result is value + bias
 
 
-def decoder(
-    format: Format, dtype: torch.dtype, device: Device, biased: bool = False, upright: bool = False
-) -> Decoder | None:
-    """`biased` leaves out the last addition, for a caller who folds it into a zero point. None if there is no PTX."""
+def decoder(format: Format, dtype: torch.dtype, device: Device, form: Form = "value") -> Decoder | None:
+    """None if there is no PTX."""
     if dtype not in _TYPES or format.kind not in _BY_KIND or not device.capabilities.has_inline_ptx:
         return None
+    if form == "fused":
+        return _fused(format, dtype)
     lines, bias = _BY_KIND[format.kind](format, dtype, device)
-    if bias and upright:
-        lines, bias = _into_mantissa(format, dtype, upright)
-    outputs = 16 // format.bits
-    if bias and not biased:
+    if bias and form == "upright":
+        lines, bias = _into_mantissa(format, dtype, upright=True)
+    outputs = _pair_count(format)
+    if bias and form == "value":
         lines += [f"mov.b32 a, {_pair(1, dtype)}", f"mov.b32 b, {_pair(-bias, dtype)}"]
         lines += [f"fma.rn.{_TYPES[dtype]} ${index}, ${index}, a, b" for index in range(outputs)]
         bias = 0
-    # The input is copied first, since an output may share its register.
-    text = _block(f"mov.b32 x, ${outputs}", *lines)
-    return Decoder(text, "=r," * outputs + "r", bias)
+    return _with_inputs(format, outputs, lines, bias)
+
+
+def _with_inputs(format: Format, outputs: int, lines: list[str], bias: int, floats: tuple[str, ...] = ()) -> Decoder:
+    """They are copied first, since an output may share a register."""
+    planes = "xy"[: len(format.planes)]
+    copies = [f"mov.b32 {name}, ${index}" for index, name in enumerate((*planes, *floats), outputs)]
+    return Decoder(
+        _block(*copies, *lines), ",".join(["=r"] * outputs + ["r"] * len(planes) + ["f"] * len(floats)), bias
+    )
 
 
 def add(dtype: torch.dtype) -> str:
@@ -92,11 +109,43 @@ def _into_mantissa(format: Format, dtype: torch.dtype, upright: bool = False) ->
         lines = ["prmt.b32 $0, x, 0, 0x1100", "prmt.b32 $1, x, 0, 0x3322"]
     else:
         lines = []
-        for pair in range(4 // format.bits):
-            lines += [f"shr.b32 a, x, {2 * pair * format.bits}", f"shr.b32 b, x, {(2 * pair + 1) * format.bits}"]
+        for pair in range(_pair_count(format) // 4):
+            shifts = [f"shr.b32 a, x, {2 * pair * format.bits}", f"shr.b32 b, x, {(2 * pair + 1) * format.bits}"]
+            lines += shifts if len(format.planes) == 1 else _eight_codes(format)
             lines += [f"prmt.b32 ${4 * pair + byte}, a, b, {0x4400 + 0x1111 * byte:#x}" for byte in range(4)]
-    lines += [f"lop3.b32 ${index}, ${index}, {mask}, {magic}, {_AND_XOR}" for index in range(16 // format.bits)]
+    lines += [f"lop3.b32 ${index}, ${index}, {mask}, {magic}, {_AND_XOR}" for index in range(_pair_count(format))]
     return lines, bias
+
+
+def _fused(format: Format, dtype: torch.dtype) -> Decoder:
+    """A code of up to seven bits becomes the third byte of a float32 of 128, and is rounded after a multiply-add."""
+    lowest, lines = int(format.range()[0]), [*_eight_codes(format), *_OPAQUE_ZERO, "or.b32 c, zero, 0x43000000"]
+    lines += [f"lop3.b32 {x}, {x}, {(2**format.bits - 1) * _BYTES:#x}, {-lowest * _BYTES:#x}, {_AND_XOR}" for x in "ab"]
+    for byte in range(4):
+        for out, source in ("xa", "yb"):
+            lines += [f"prmt.b32 {out}, {source}, c, {0x7044 + 0x100 * byte:#x}"]
+            lines += [f"fma.rn.f32 {out}, {out}, step, offset"]
+        lines += [f"cvt.rn.{_TYPES[dtype]}.f32 ${byte}, y, x"]
+    return _with_inputs(format, 4, lines, 128 - lowest, ("step", "offset"))
+
+
+def _pair_count(format: Format) -> int:
+    return 16 // format.bits if len(format.planes) == 1 else 4
+
+
+def _eight_codes(format: Format) -> list[str]:
+    """Puts the even codes into the bytes of `a` and the odd ones into those of `b`, with anything above them."""
+    low, *high = format.planes.values()
+    lines = ["mov.b32 a, x"] if low == 4 else ["shr.b32 a, x, 4", "prmt.b32 a, x, a, 0x5140"]
+    lines += [f"shr.b32 b, a, {low}"]
+    if high == [2]:
+        lines += ["shl.b32 c, y, 4", "prmt.b32 c, c, y, 0x5140", "shr.b32 y, c, 2"]
+    elif high:  # every other bit goes to a byte of its own in one product, whose carries end in the gaps
+        spread = sum(1 << low + 6 * byte for byte in range(4))
+        lines += ["and.b32 c, y, 0x55", f"mul.lo.u32 c, c, {spread:#x}"]
+        lines += ["and.b32 y, y, 0xaa", f"mul.lo.u32 y, y, {spread >> 1:#x}"]
+    mask = (2**low - 1) * _BYTES
+    return lines + [f"lop3.b32 {out}, {out}, {bits}, {mask:#x}, {_SELECT}" for out, bits in ("ac", "by") if high]
 
 
 def _bytes_to_bfloat16(format: Format) -> tuple[list[str], int]:
@@ -155,13 +204,9 @@ def _table(format: Format, dtype: torch.dtype) -> list[str]:
     def look_up(out: str, first: int, shift: int) -> str:
         table = bytes(entry >> shift & 0xFF for entry in entries[first : first + 8])
         low, high = (int.from_bytes(half, "little") for half in (table[:4], table[4:]))
-        return f"or.b32 {out}, zero, {low:#x}; prmt.b32 {out}, {out}, {high:#x}, index"
+        return f"xor.b32 {out}, zero, {low:#x}; prmt.b32 {out}, {out}, {high:#x}, index"
 
-    # Half of each table must be in a register. ptxas rebuilds a constant there before every use, but it keeps a
-    # value that seems to differ between threads, so those halves are made from a zero that it can't see through:
-    # no square has bit 1 set.
-    lines = ["mov.b32 zero, %laneid", "mul.lo.u32 zero, zero, zero", "and.b32 zero, zero, 2"]
-    lines += ["and.b32 index, x, 0x77777777"]
+    lines = [*_OPAQUE_ZERO, "and.b32 index, x, 0x77777777"]
     if is_mirrored:
         lines += ["shl.b32 other, x, 4"]
     else:  # a selector that takes byte i of the first or of the second look-up, by bit 3 of nibble i
@@ -182,7 +227,7 @@ def _table(format: Format, dtype: torch.dtype) -> list[str]:
 
 
 def _block(*lines: str) -> str:
-    return "{ .reg .b32 x, a, b, c, index, other, zero; .reg .b16 p, q; " + "; ".join(lines) + "; }"
+    return "{ .reg .b32 x, y, a, b, c, index, other, zero, step, offset; .reg .b16 p, q; " + "; ".join(lines) + "; }"
 
 
 def _bits(value: float, dtype: torch.dtype) -> int:

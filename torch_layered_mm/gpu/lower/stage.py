@@ -8,7 +8,8 @@ import torch
 from ...problem.problem import OperandLayout
 from ...quant.dtypes import HALVES, wide
 from ...quant.formats import FORMATS, Format
-from ..select.dtypes import decodes_in_halves, has_ptx_decoder, stored_as
+from ...quant.scales import sub_bits
+from ..select.dtypes import decodes_fused, decodes_in_halves, has_ptx_decoder, stored_as
 from ..target.device import Device
 from . import ptx
 from .config import DecodeConfig, StageConfig
@@ -31,19 +32,29 @@ def stage_config(side: OperandLayout, register: torch.dtype, scaling: str | None
 
     has_ptx = has_ptx_decoder(side, register, scaling, device) and ptx.decoder(format, register, device) is not None
     is_narrow = has_ptx and decodes_in_halves(side, register, scaling, device)
-    has_fraction = is_narrow and scaling == "operand" and side.zero is not None and side.zero.dtype == register
-    folds_zero = has_fraction or (is_narrow and side.zero is not None and side.zero.dtype == torch.uint8)
+    form = _form(side, register, scaling, is_narrow) if has_ptx else "value"
     return StageConfig(
         register,
-        _decode(format, register if has_ptx else torch.float32, device, folds_zero, has_fraction),
+        _decode(format, register if has_ptx else torch.float32, device, form),
         packed_rows=side.packed_axis == -2 and side.num_quants > 1,
         arithmetic=register if is_narrow else wide(register),
         add=ptx.add(register) if is_narrow else None,
         multiply=ptx.multiply(register) if is_narrow else None,
-        multiply_add=ptx.multiply_add(register) if has_fraction else None,
+        multiply_add=ptx.multiply_add(register) if form == "upright" else None,
         scaling=scaling,
         scale_decode=_scale_decode(side, register if is_narrow and scaling == "operand" else wide(register), device),
+        sub_bits=sub_bits(format.sub_dtype) if format.sub else 0,
+        is_fused=form == "fused",
     )
+
+
+def _form(side: OperandLayout, register: torch.dtype, scaling: str | None, is_narrow: bool) -> ptx.Form:
+    """Of the PTX decoder."""
+    if not is_narrow:
+        return "fused" if decodes_fused(side, scaling) else "value"
+    if side.zero and side.zero.dtype == register and scaling == "operand":
+        return "upright"
+    return "biased" if side.zero and side.zero.dtype == torch.uint8 else "value"
 
 
 def decodes_zero_code(side: OperandLayout) -> bool:
@@ -51,11 +62,10 @@ def decodes_zero_code(side: OperandLayout) -> bool:
     return side.format is None or side.format.zero_bits_are_zero
 
 
-def _decode(
-    format: Format, dtype: torch.dtype, device: Device, biased: bool = False, upright: bool = False
-) -> DecodeConfig:
+def _decode(format: Format, dtype: torch.dtype, device: Device, form: ptx.Form = "value") -> DecodeConfig:
     decoder = format.name if format.name in _OWN_DECODERS else format.kind
-    return DecodeConfig(decoder, format.bits, format.table, ptx.decoder(format, dtype, device, biased, upright), dtype)
+    instructions, high_bits = ptx.decoder(format, dtype, device, form), format.planes.get("high_codes", 0)
+    return DecodeConfig(decoder, format.bits, format.table, instructions, dtype, high_bits)
 
 
 def _scale_decode(side: OperandLayout, dtype: torch.dtype, device: Device) -> DecodeConfig | None:

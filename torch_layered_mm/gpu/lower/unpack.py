@@ -24,7 +24,7 @@ def unpack_launch(copy: DenseCopy, device: Device) -> Launch:
     )
     block = tuple(map(max, (128, 32) if along_rows else (32, 128), smallest_tile(copy.source, name)))
     stage = stage_config(side, dtype, "operand", device)
-    reader = reader_config(name, side, stage, shape, "mn", block, along_rows, binder)
+    reader = reader_config(name, side, side.loaded, stage, shape, "mn", block, along_rows, binder)
     out = binder.view(copy.buffer, copy.layout, shape, "mn", packed=True)
     label = f"layered_unpack_{side.label}_to_{dtype_name(dtype)}"
     config = UnpackConfig(label, BatchConfig(block[0], block[1], len(batch)), OperandConfig(reader, stage), out)

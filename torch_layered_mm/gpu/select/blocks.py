@@ -14,7 +14,7 @@ from ...problem.problem import Problem
 from ...quant.dtypes import FLOAT8S, HALVES
 from ..target.compiler_faults import overlaps_decoding
 from ..target.device import KIB, Device
-from .dtypes import MIN_BYTE_DEPTH, Dtypes, stored_as
+from .dtypes import MIN_BYTE_DEPTH, Dtypes, decodes_fused, stored_as
 from .options import ManualOptions
 from .selection import THIN
 from .split_k import general_split
@@ -57,7 +57,7 @@ def first_guess(
     if dtypes.is_scaled:
         return Guess((128, 128, 128), 8, 3, "block-scaled instructions take whole tiles of scales")
     if (warps := forced.x_warp_split or _warp_split(m, problem, device, algorithm, dtypes, forced)) > 1:
-        block = (8, WARP_SPLIT_ROWS, warps * _group_depth(problem, dtypes, 128))
+        block = (8, _warp_split_rows(problem, device, dtypes), warps * _group_depth(problem, dtypes, 128))
         return Guess(block, warps, 4, "bound by memory: K is split among a block's warps, so one launch does it", warps)
     if min(m, problem.n) <= THIN and not algorithm.reader.is_specialized:
         return _thin(m, problem, device, dtypes)
@@ -129,12 +129,25 @@ def _warp_split(
     return 1 if problem.k < 512 else 8 if blocks <= wide_blocks and problem.k >= 2048 else 4
 
 
+def _warp_split_rows(problem: Problem, device: Device, dtypes: Dtypes) -> int:
+    """The costliest decoder spreads a step's addresses over twice the rows, if that still fills the card twice."""
+    weight, blocks = problem.rhs, problem.busy_batches * cdiv(problem.n, 2 * WARP_SPLIT_ROWS)
+    is_costly = (
+        weight.bits == 5
+        and decodes_fused(weight, "operand")
+        and (dtypes.lhs != torch.float16 or "sub_scale" in weight.others)
+    )
+    has_room = blocks >= 2 * device.multiprocessors and device.shared_bytes > 200 * KIB and not problem.grouping
+    return WARP_SPLIT_ROWS * (2 if is_costly and has_room else 1)
+
+
 def _thin(m: int, problem: Problem, device: Device, dtypes: Dtypes) -> Guess:
     weight = problem.rhs if m <= problem.n else problem.lhs
     if dtypes.lhs.itemsize > 2:
         depth, warps = 32, 4
     else:
-        depth, warps = _group_depth(problem, dtypes, 64 if weight.bits == 16 else 128), 2
+        narrowest = min(weight.format.planes.values()) if weight.format else weight.bits
+        depth, warps = _group_depth(problem, dtypes, {16: 64, 1: 256}.get(narrowest, 128)), 2  # in whole sectors
     tokens = clamp(THIN, min(m, problem.n), device.capabilities.narrowest_dot)
     rows = 64
     is_cramped = device.capabilities.has_async_loads and device.shared_bytes < 128 * KIB

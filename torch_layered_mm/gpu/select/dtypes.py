@@ -95,6 +95,8 @@ def _code_dtype(side: OperandLayout) -> torch.dtype | None:
     """The 8-bit dtype in which tensor cores could take this operand, with its scales applied afterwards."""
     if side.format is None:
         return side.data.dtype if side.data.dtype in (torch.int8, *FLOAT8S) else None
+    if len(side.format.planes) > 1 or side.format.sub:
+        return None
     # A K step lies inside a group, and holds whole lines.
     if side.loaded.dtype != torch.uint8 or side.group % max(MIN_BYTE_DEPTH, 8 * ALIGNMENT // side.format.bits):
         return None
@@ -108,6 +110,20 @@ def decodes_in_halves(side: OperandLayout, register: torch.dtype, scaling: str |
     return has_ptx_decoder(side, register, scaling, device) and _rounds_once(side, register, scaling)
 
 
+def decodes_fused(side: OperandLayout, scaling: str | None) -> bool:
+    """Whether PTX can make its values in float32, eight at a time, where 16-bit arithmetic would round them twice.
+
+    The codes come with a bias, and a float16 scale has so few bits that its product with that is exact.
+    """
+    format, scale, axis = side.format, side.scale, side.packed_axis
+    if not (format and scale and format.is_integer and format.bits < 8 and scaling == "operand"):
+        return False
+    is_in_eights = all(part.axes[axis].covers % 8 == 0 for part in (scale, side.zero or scale))
+    pairs = zip((side.zero or scale).axes[-2:], scale.axes[-2:], strict=True)
+    zeros_are_finer = any(of_zero.covers and not of_scale.covers for of_zero, of_scale in pairs)
+    return scale.dtype == torch.float16 and is_in_eights and not zeros_are_finer
+
+
 def has_ptx_decoder(side: OperandLayout, register: torch.dtype, scaling: str | None, device: Device) -> bool:
     # Where 16 bits round a value, a product with the scale would round it a second time.
     rounds_twice = side.format is not None and side.format.is_inexact and scaling == "operand"
@@ -117,6 +133,8 @@ def has_ptx_decoder(side: OperandLayout, register: torch.dtype, scaling: str | N
 def _rounds_once(side: OperandLayout, register: torch.dtype, scaling: str | None) -> bool:
     """Whether 16-bit arithmetic gives (code - zero) * scale with one rounding, besides that of a zero's fraction."""
     zero = side.zero.dtype if side.zero else torch.uint8
+    if side.format and side.format.sub:  # its factor takes the one rounding
+        return scaling != "operand"
     if scaling == "operand" and (kind := side.scale_kind):
         # Any power of two takes bfloat16's range, and either 16-bit float holds the other bytes.
         holds_scale = register == torch.bfloat16 if kind.is_power_of_two else kind.dtype in (register, *FLOAT8S)

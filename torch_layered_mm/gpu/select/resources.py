@@ -97,8 +97,8 @@ def shared_bytes(selection: Selection) -> int:
     loop = KIB
     for operand in selection.operands:
         beside = 0
-        if selection.scaling_of(operand.side) in ("product", "operand", "native") or operand.side.zero:
-            for layout in filter(None, (operand.side.scale, operand.side.zero)):
+        if selection.scaling_of(operand.side) in ("product", "operand", "native") or len(operand.side.others) > 1:
+            for layout in filter(None, map(operand.side.others.get, ("sub_scale", "scale", "zero"))):
                 rows, depth = (axis.covers for axis in layout.axes[-2:])
                 rows = 1 if selection.problem.gathers_rows and operand.name == "lhs" else rows or operand.rows
                 entries = cdiv(operand.rows, rows) * cdiv(selection.depth, depth or selection.depth)

@@ -88,6 +88,8 @@ class Selection:
             return None
         if self.dtypes.is_scaled:
             return "native"
+        if side.format and side.format.has_offset:  # which the scale must not multiply
+            return "operand"
         if side.group == 0:
             return "total"
         return self.scaling if side.group % self.span == 0 else "operand"

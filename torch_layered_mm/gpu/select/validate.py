@@ -44,7 +44,7 @@ def _block(sizes: tuple[int, ...]) -> str:
 
 def smallest_depth(selection: Selection) -> int:
     if selection.algorithm.reader.has_descriptors:  # a descriptor moves 16 bytes or more
-        return max(32, *(128 // operand.side.bits for operand in selection.operands))
+        return max(32, *(128 // operand.side.word_bits for operand in selection.operands))
     return _instruction_depth(selection)
 
 
@@ -135,6 +135,8 @@ def check_stage(selection: Selection, forced: Strategy) -> None:
                 f"{_block(selection.block)} cuts a line of {name}, whose view line size is {size * quants} "
                 f"({size} x {quants} values a word); use {_block(tuple(block))}",
             )
+    if forced.x_scaling == "product" and any(x.format and x.format.has_offset for x in (problem.lhs, problem.rhs)):
+        raise Refusal(InvalidConfigError, "x_scaling=product would scale an offset too; leave it out")
     groups = [side.group for side in (problem.lhs, problem.rhs) if side.group]
     if forced.x_scaling and not groups:
         raise Refusal(

@@ -5,7 +5,7 @@ from llvmlite import ir
 from ...cpu.config import CALL_FIELDS, PART
 from ...cpu.kernels.builder import I32, I64, Builder, Value
 
-MAX_WORDS = 512  # of a kernel's array
+MAX_WORDS = 768  # of a kernel's array
 
 
 def _call(entry: Value, array: Value) -> Value:
