@@ -13,7 +13,7 @@ from tests.hf.gguf_models import tiny, write
 from tests.quant.reference import assert_close
 from torch_layered_mm.checkpoints.gguf.files import GgufFiles
 from torch_layered_mm.checkpoints.gguf.header import Header, read_header
-from torch_layered_mm.hf.readers.gguf_config import config_of
+from torch_layered_mm.hf.readers.gguf.config import config_of
 
 TOKENS = (torch.arange(24) * 7 % 16)[None]
 SMALL = {"hidden_size": 64, "intermediate_size": 32}

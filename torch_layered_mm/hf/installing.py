@@ -6,18 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from transformers.integrations.accelerate import get_device
 
 from ..checkpoints.layers import QuantizedLayers
 from ..errors import InvalidInputError
-from ..nn import experts
 from ..nn.embedding import accept_parts
-from ..nn.libraries import is_conv1d
 from ..nn.linear import as_parameter
 from ..progress import with_bar
 from ..tensor.subclass import QuantizedTensor
-from .readers.reading import Reading, check_shape, is_in_a_head, no_layer
+from .readers.reading import Reading, check_shape, is_in_a_head, no_layer, takes_packed
 
 
 def restructure(model: Any, reading: Reading) -> None:
@@ -43,7 +40,7 @@ def install(model: Any, reading: Reading, load_the_rest: Callable[[Any], Any], d
     for keys, read, _, where in with_bar(reading.weights, "Loading", "weight", None):
         holders, dtype = [model.get_submodule(key.rpartition(".")[0]) for key in keys], _dtype_of(model, keys[0])
         check_shape(where, (weight := read(dtype)).shape, shapes[keys[0]])
-        if isinstance(weight, QuantizedTensor) and not _takes_packed(holders[0]):
+        if isinstance(weight, QuantizedTensor) and not takes_packed(holders[0]):
             weight = weight.dequantize()
         device = get_device(device_map, keys[0], valid_torch_device=True) if device_map else "cpu"
         parameter: Any = as_parameter(weight.to(device, dtype), True)
@@ -56,11 +53,6 @@ def install(model: Any, reading: Reading, load_the_rest: Callable[[Any], Any], d
             if not [*module.buffers(), *(x for x in module.parameters() if x.is_meta)]:
                 module._is_hf_initialized = True
     return result
-
-
-def _takes_packed(module: nn.Module) -> bool:
-    """A router, for one, doesn't."""
-    return isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module) or bool(experts.stacks_of(module))
 
 
 def _dtype_of(model: Any, key: str) -> torch.dtype:

@@ -26,8 +26,8 @@ from ..tensor import QuantizedTensor
 from .experts import keeping_a_choice
 from .installing import check_complete
 from .quantizer import READER, LayeredConfig, mark
-from .readers.gguf import read as read_gguf
-from .readers.gguf_config import config_of
+from .readers.gguf.config import config_of, generation_of
+from .readers.gguf.weights import read as read_gguf
 from .readers.layered_mm import read as read_layered_mm
 from .readers.producers import read as read_producers
 from .readers.reading import lazy
@@ -85,10 +85,7 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
         options["dtype"] = _dtype(options, config, None if gguf else files)
 
     if model_class.can_generate():
-        own, generation = None if gguf else repository.settings("generation_config.json"), transformers.GenerationConfig
-        options.setdefault(
-            "generation_config", generation.from_dict(own.values) if own else generation.from_model_config(config)
-        )
+        options.setdefault("generation_config", generation_of(gguf, config) if gguf else _generation(repository, config))
     wants_info, allows_mismatch = (
         options.pop(key, False) for key in ("output_loading_info", "ignore_mismatched_sizes")
     )
@@ -117,6 +114,11 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
     if files is not None and not gguf:
         _load_adapter(model, repository)
     return (model, info) if wants_info else model
+
+
+def _generation(repository: Repository, config: Any) -> Any:
+    own, generation = repository.settings("generation_config.json"), transformers.GenerationConfig
+    return generation.from_dict(own.values) if own else generation.from_model_config(config)
 
 
 def _load_adapter(model: Any, repository: Repository) -> None:

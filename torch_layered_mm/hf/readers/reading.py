@@ -14,6 +14,8 @@ from ...checkpoints.files import Files
 from ...checkpoints.layers import QuantizedLayers
 from ...errors import InvalidInputError
 from ...nn.divided import Divided
+from ...nn.experts import stacks_of
+from ...nn.libraries import is_conv1d
 
 
 @dataclass
@@ -96,6 +98,12 @@ def dense_part(layers: QuantizedLayers, names: Names) -> Reading:
             scales = torch.empty(layers.files.entries[key].shape, device="meta")
             reading.changes.append((name, functools.partial(Divided, scales=scales)))
     return reading
+
+
+def takes_packed(module: nn.Module) -> bool:
+    """A router, for one, doesn't. Llama 4's experts lack the experts interface, but only give their stacks to `bmm`."""
+    is_layer = isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
+    return is_layer or bool(stacks_of(module)) or type(module).__name__ == "Llama4TextExperts"
 
 
 def no_layer(layers: QuantizedLayers, layer: str, model: nn.Module) -> InvalidInputError:

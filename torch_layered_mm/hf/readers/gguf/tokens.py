@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...checkpoints.settings import Settings
+from ....checkpoints.settings import Settings
 
 # These end a text whatever the keys say, since many files name only one of their ends.
 _ENDS = {
@@ -30,6 +30,15 @@ _UNLESS = (
 )
 
 
+def suppressed_tokens(metadata: Settings, vocab_size: int) -> list[int] | None:
+    """Those that may not be sampled."""
+
+    def accepts(numbers: Any) -> bool:
+        return isinstance(numbers, list) and all(type(x) is int and 0 <= x < vocab_size for x in numbers)
+
+    return metadata.get("tokenizer.ggml.suppress_tokens", accepts, f"ids below {vocab_size}", None) or None
+
+
 def special_tokens(metadata: Settings, vocab_size: int) -> dict[str, Any]:
     """The config's fields, from which transformers makes the generation config."""
 
@@ -37,7 +46,6 @@ def special_tokens(metadata: Settings, vocab_size: int) -> dict[str, Any]:
         number = metadata.get(f"tokenizer.ggml.{kind}_token_id", lambda value: type(value) is int, "a token's id", -1)
         return number if 0 <= number < vocab_size else None  # some files write -1, unsigned, for none
 
-    metadata.refuse("tokenizer.ggml.suppress_tokens", "tokens that may not be sampled")
     tokens = metadata.get("tokenizer.ggml.tokens", lambda value: isinstance(value, list), "a list", [])
     keyed = {kind: token(kind) for kind in _KEYS}
     names = {name.encode(): name for name in _ENDS.union(*(_KEYS[kind] for kind in _KEYS if keyed[kind] is None))}
