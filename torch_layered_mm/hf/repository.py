@@ -15,6 +15,8 @@ from ..checkpoints.folders import CONFIG, WEIGHTS_KEY
 from ..checkpoints.gguf.files import GgufFiles
 from ..checkpoints.settings import Settings
 from ..errors import InvalidInputError
+from .readers.gguf.architectures import has_own_tokenizer
+from .readers.gguf.tokenizer import tokenizer_of
 
 _SPLIT = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
@@ -73,7 +75,10 @@ class Repository:
 
     def tokenizer(self) -> Any:
         files = {"gguf_file": _parts_of(self.gguf_file)[0]} if self.gguf_file else {}
+        gguf = self.gguf() if self.gguf_file else None
         try:
+            if gguf and has_own_tokenizer(gguf):
+                return tokenizer_of(gguf)
             return AutoTokenizer.from_pretrained(self.name, **files, **self._options)
         except Exception as error:  # each tokenizer fails in its own way
             raise InvalidInputError(f"{self.name} has no tokenizer that transformers can open: {error}") from error

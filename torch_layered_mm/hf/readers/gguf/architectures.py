@@ -28,7 +28,7 @@ class Architecture(NamedTuple):
     layouts: Mapping[str, Layout] = {}  # by patterns of parameters' names, before `COMMON_LAYOUTS`. The first counts
     optional: Mapping[str, float] = {}  # by patterns of tensors' names, the value of one that a file leaves out
     heads: tuple[str, ...] = ()  # linear layers that a file may have, and that the model's class lacks
-    vocabulary: str | None = "llama"  # whose SentencePiece rules it follows. None if `AutoTokenizer` opens its files
+    auto_tokenizer: bool = False  # whether `AutoTokenizer` opens its files in every release of transformers
 
 
 COMMON_FIELDS: dict[str, Field] = {
@@ -73,7 +73,7 @@ GEMMA_WITH_LAYER_INPUTS = {
     "final_logit_softcapping": lambda keys: keys.number("final_logit_softcapping", 30.0, may_be_zero=True) or None,
 }
 
-LLAMA = Architecture("llama", "llama", fields=BIASES, layouts=ROTARY_ROWS, optional=ZERO_BIASES, vocabulary=None)
+LLAMA = Architecture("llama", "llama", fields=BIASES, layouts=ROTARY_ROWS, optional=ZERO_BIASES, auto_tokenizer=True)
 GLM4 = Architecture("glm4", "glm4", fields=DRAFTS | ATTENTION_BIAS, steps=PARTIAL, optional=ZERO_BIASES)
 DEEPSEEK_V3 = Architecture(
     "deepseek2", "deepseek_v3",
@@ -90,7 +90,7 @@ DEEPSEEK_V3 = Architecture(
 ARCHITECTURES = (
     Architecture(
         "llama", "mixtral", when=count_or("expert_count", None),
-        fields=EXPERTS, steps=(*USUAL, only("expert_weights_norm", True)), layouts=ROTARY_ROWS, vocabulary=None,
+        fields=EXPERTS, steps=(*USUAL, only("expert_weights_norm", True)), layouts=ROTARY_ROWS, auto_tokenizer=True,
     ),
     LLAMA,
     Architecture(
@@ -107,7 +107,7 @@ ARCHITECTURES = (
         "mistral3", "ministral3", when=number_or("attention.temperature_scale", None),
         steps=(*USUAL, steps.mistral_yarn, steps.mistral_temperature), layouts=ROTARY_ROWS,
     ),
-    LLAMA._replace(name="mistral3", steps=(*USUAL, steps.mistral_yarn), vocabulary="llama"),
+    LLAMA._replace(name="mistral3", steps=(*USUAL, steps.mistral_yarn), auto_tokenizer=False),
     Architecture(
         "granite", "granite",
         fields=BIASES | {
@@ -128,20 +128,20 @@ ARCHITECTURES = (
             "sliding_window": count_or("attention.sliding_window", None),
             "original_max_position_embeddings": original_context,
         },
-        steps=PARTIAL, vocabulary=None,
+        steps=PARTIAL, auto_tokenizer=True,
     ),
-    Architecture("qwen2", "qwen2", optional=ZERO_BIASES, vocabulary=None),
-    Architecture("qwen3", "qwen3", fields=ATTENTION_BIAS, optional=ZERO_BIASES, vocabulary=None),
+    Architecture("qwen2", "qwen2", optional=ZERO_BIASES, auto_tokenizer=True),
+    Architecture("qwen3", "qwen3", fields=ATTENTION_BIAS, optional=ZERO_BIASES, auto_tokenizer=True),
     Architecture(
         "qwen2moe", "qwen2_moe",
         fields=QWEN_EXPERTS | {
             "norm_topk_prob": False, "shared_expert_intermediate_size": size_of("blk.0.ffn_down_shexp.weight", -1),
         },
-        steps=(*USUAL, only("expert_weights_norm", False)), optional=ZERO_BIASES, vocabulary=None,
+        steps=(*USUAL, only("expert_weights_norm", False)), optional=ZERO_BIASES, auto_tokenizer=True,
     ),
     Architecture(
         "qwen3moe", "qwen3_moe", fields=QWEN_EXPERTS | {"norm_topk_prob": True},
-        steps=(*USUAL, only("expert_weights_norm", True)), vocabulary=None,
+        steps=(*USUAL, only("expert_weights_norm", True)), auto_tokenizer=True,
     ),
     Architecture(
         "qwen35", "qwen3_5_text",
@@ -167,19 +167,19 @@ ARCHITECTURES = (
             "attn_logit_softcapping": number("attn_logit_softcapping", 50.0),
             "final_logit_softcapping": number("final_logit_softcapping", 30.0),
         },
-        steps=(*USUAL, windows(2, 4096), gemma.query_scale(largest=46)), layouts=NORMS_LESS_ONE, vocabulary=None,
+        steps=(*USUAL, windows(2, 4096), gemma.query_scale(largest=46)), layouts=NORMS_LESS_ONE, auto_tokenizer=True,
     ),
     Architecture(
         "gemma3", "gemma3_text", fields={"final_logit_softcapping": number_or("final_logit_softcapping", None)},
         steps=(*USUAL, windows(6, 0), gemma.query_scale(largest=62), gemma.local_rope),
-        layouts=NORMS_LESS_ONE, vocabulary=None,
+        layouts=NORMS_LESS_ONE, auto_tokenizer=True,
     ),
     Architecture(
         "gemma-embedding", "gemma3_text",
         fields={"architectures": ["Gemma3TextModel"], "use_bidirectional_attention": True},
         steps=(*USUAL, windows(6), gemma.query_scale(), gemma.local_rope, only("attention.causal", False)),
         of_no_effect=("dense_2_feat_in", "dense_2_feat_out", "dense_3_feat_in", "dense_3_feat_out"),  # as the shapes
-        layouts=NORMS_LESS_ONE, heads=("dense_2", "dense_3"), vocabulary="gemma2",
+        layouts=NORMS_LESS_ONE, heads=("dense_2", "dense_3"),
     ),
     Architecture(
         "gemma3n", "gemma3n_text",
@@ -192,7 +192,6 @@ ARCHITECTURES = (
             r"\.altup_projections\.": Layout("altup_proj.weight", is_stacked=True),
             r"\.altup_unembed_projections\.": Layout("altup_unembd_proj.weight", is_stacked=True),
         },
-        vocabulary="gemma2",
     ),
     Architecture(
         "gemma4", "gemma4_text", fields=GEMMA_WITH_LAYER_INPUTS,
@@ -203,7 +202,7 @@ ARCHITECTURES = (
         layouts={
             r"\.router\.scale$": Layout("ffn_gate_inp.scale"), r"\.per_expert_scale$": Layout("ffn_down_exps.scale"),
         },
-        optional={r"\.(layer_output_scale\.weight|ffn_down_exps\.scale)$": 1.0}, vocabulary="gemma2",
+        optional={r"\.(layer_output_scale\.weight|ffn_down_exps\.scale)$": 1.0},
     ),
     Architecture(
         "gpt-oss", "gpt_oss", fields=EXPERTS | {"intermediate_size": expert_size},
@@ -229,6 +228,10 @@ ARCHITECTURES = (
     ),
 )
 # fmt: on
+
+
+def has_own_tokenizer(files: GgufFiles) -> bool:
+    return any(row.name == files.metadata.get("general.architecture") and not row.auto_tokenizer for row in ARCHITECTURES)
 
 
 def architecture_of(files: GgufFiles) -> tuple[Architecture, Keys]:
