@@ -98,7 +98,7 @@ def test_keys_of_no_effect_are_passed_over(tmp_path):
         ("llama", "/block_count", 1),
         ("llama", "/qwen2.block_count", 1),
         ("llama", "/general.type", "adapter"),
-        ("llama", "/tokenizer.ggml.suppress_tokens", [3]),
+        ("llama", "/tokenizer.ggml.suppress_tokens", [16]),
         ("llama", "/tokenizer.ggml.eot_token_id", "x"),
         ("llama", "logit_scale", 2.0),
         ("llama", "attention.sliding_window", 4),

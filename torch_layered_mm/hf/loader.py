@@ -85,7 +85,9 @@ def load(name_or_folder: str | os.PathLike[str], options: dict[str, Any], recipe
         options["dtype"] = _dtype(options, config, None if gguf else files)
 
     if model_class.can_generate():
-        options.setdefault("generation_config", generation_of(gguf, config) if gguf else _generation(repository, config))
+        options.setdefault(
+            "generation_config", generation_of(gguf, config) if gguf else _generation(repository, config)
+        )
     wants_info, allows_mismatch = (
         options.pop(key, False) for key in ("output_loading_info", "ignore_mismatched_sizes")
     )

@@ -231,7 +231,9 @@ ARCHITECTURES = (
 
 
 def has_own_tokenizer(files: GgufFiles) -> bool:
-    return any(row.name == files.metadata.get("general.architecture") and not row.auto_tokenizer for row in ARCHITECTURES)
+    return any(
+        row.name == files.metadata.get("general.architecture") and not row.auto_tokenizer for row in ARCHITECTURES
+    )
 
 
 def architecture_of(files: GgufFiles) -> tuple[Architecture, Keys]:

@@ -40,7 +40,9 @@ def borrowed_keys(own_layers: int | None = None) -> Step:
             return is_count and set(kinds[: len(kinds) - int(shared)]) == set(kinds)
 
         default = len(kinds[own_layers or len(kinds) :])
-        return {"num_kv_shared_layers": int(keys.get(key, accepts, "a count that leaves a layer of each kind", default))}
+        return {
+            "num_kv_shared_layers": int(keys.get(key, accepts, "a count that leaves a layer of each kind", default))
+        }
 
     return step
 

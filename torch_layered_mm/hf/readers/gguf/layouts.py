@@ -59,7 +59,10 @@ def value_heads_last(config: Any, size: int) -> Tensor:
 
 def _keys_and_values(config: Any) -> dict[str, Shape]:
     heads, rank = config.num_attention_heads, config.kv_lora_rank
-    return {"attn_k_b.weight": (heads, rank, config.qk_nope_head_dim), "attn_v_b.weight": (heads, config.v_head_dim, rank)}
+    return {
+        "attn_k_b.weight": (heads, rank, config.qk_nope_head_dim),
+        "attn_v_b.weight": (heads, config.v_head_dim, rank),
+    }
 
 
 KEYS_AND_VALUES = Assembly(_keys_and_values, lambda keys, values: torch.cat([keys.mT, values], 1).flatten(0, 1))

@@ -82,7 +82,9 @@ class Places:
     def _named_layout(self, key: str, names: Any) -> Layout:
         layer = re.search(r"\blayers\.(\d+)\.", key)
         patterns = (*self._row.layouts.items(), *COMMON_LAYOUTS.items())
-        found, layout = next(((found, x) for pattern, x in patterns if (found := re.search(pattern, key))), (None, None))
+        found, layout = next(
+            ((found, x) for pattern, x in patterns if (found := re.search(pattern, key))), (None, None)
+        )
         if found and layout and layout.name:
             return layout._replace(name=(f"blk.{layer[1]}." if layer else "") + found.expand(layout.name))
         whole = key if key.endswith((".weight", ".bias")) else f"{key}.weight"

@@ -37,7 +37,9 @@ def gpt_oss_yarn(keys: Keys, config: Config) -> Config:
     """The models were trained without truncation, and most of their files are older than its key."""
     if (rope := config["rope_parameters"])["rope_type"] != "yarn":
         return {}
-    return {"rope_parameters": rope | {"truncate": keys.choice("rope.scaling.yarn_truncate", True, False, default=False)}}
+    return {
+        "rope_parameters": rope | {"truncate": keys.choice("rope.scaling.yarn_truncate", True, False, default=False)}
+    }
 
 
 def linear_attention(keys: Keys, config: Config) -> Config:
@@ -54,7 +56,9 @@ def linear_attention(keys: Keys, config: Config) -> Config:
 
     sections = keys.get("rope.dimension_sections", accepts, "four counts")[:3]
     return {
-        "layer_types": ["linear_attention" if x else "full_attention" for x in is_linear[: config["num_hidden_layers"]]],
+        "layer_types": [
+            "linear_attention" if x else "full_attention" for x in is_linear[: config["num_hidden_layers"]]
+        ],
         "rope_parameters": config["rope_parameters"] | {"mrope_section": sections, "mrope_interleaved": True},
     }
 

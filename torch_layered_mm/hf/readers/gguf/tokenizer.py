@@ -25,7 +25,9 @@ def tokenizer_of(files: GgufFiles) -> Any:
     if kind == "gpt2":
         backend, adds_bos = _byte_level(keys, tokens)
     else:
-        merges = _merges(keys) if kind == "gemma4" else _merges_by_score(tokens, types, _one_each(keys, "scores", tokens))
+        merges = (
+            _merges(keys) if kind == "gemma4" else _merges_by_score(tokens, types, _one_each(keys, "scores", tokens))
+        )
         has_prefix = keys.choice("add_space_prefix", True, False, default=kind == "llama")
         backend, adds_bos = _sentencepiece(tokens, merges, has_prefix), True
     backend.add_tokens(
