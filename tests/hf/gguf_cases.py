@@ -52,7 +52,8 @@ def without(pattern):
 def gemma(slides, shared, **fields):
     """The fields and the keys of one whose layers have inputs of their own."""
     fields |= {
-        "num_hidden_layers": len(slides), "layer_types": ["sliding_attention" if x else "full_attention" for x in slides],
+        "num_hidden_layers": len(slides),
+        "layer_types": ["sliding_attention" if x else "full_attention" for x in slides],
         "sliding_window": 8, "num_kv_shared_layers": shared, "hidden_size_per_layer_input": 32,
         "vocab_size_per_layer_input": VOCABULARY, "final_logit_softcapping": 30.0, "tie_word_embeddings": True,
     }  # fmt: skip
@@ -106,7 +107,9 @@ LLAMA4 = Case(
         "num_local_experts": 4, "intermediate_size": 32, "intermediate_size_mlp": 96, "num_hidden_layers": 4,
         "interleave_moe_layer_step": 2,
     },
-    WHOLE | ROUTED | {"expert_count": 4, "expert_used_count": 1, "feed_forward_length": 96, "interleave_moe_layer_step": 2},
+    WHOLE | ROUTED | {
+        "expert_count": 4, "expert_used_count": 1, "feed_forward_length": 96, "interleave_moe_layer_step": 2,
+    },
 )
 GLM4 = Case("glm4", "glm4", {}, HALF)
 DEEPSEEK = Case(
@@ -126,8 +129,14 @@ OLDER_DEEPSEEK = DEEPSEEK.but(keys={
     "attention.value_length_mla": None,
 })
 DEEPSEEK_V2 = OLDER_DEEPSEEK.but(
-    {"q_lora_rank": None, "topk_method": "group_limited_greedy", "rope_parameters": dict(YARN)},
-    dict.fromkeys(("attention.q_lora_rank", "expert_gating_func", "expert_weights_norm", "rope.scaling.yarn_log_multiplier")),
+    {
+        "q_lora_rank": None, "topk_method": "group_limited_greedy",
+        "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    {
+        "attention.q_lora_rank": None, "expert_gating_func": None, "expert_weights_norm": None,
+        "rope.scaling.yarn_log_multiplier": 0.0707,
+    },
     model_type="deepseek_v2",
 )
 
@@ -178,14 +187,19 @@ CASES = {
             "use_bidirectional_attention": True, "sliding_window": 16, "query_pre_attn_scalar": HEAD,
             "layer_types": ["sliding_attention", "full_attention"],
         },
-        {"attention.sliding_window": 16, "attention.sliding_window_pattern": 2, "attention.causal": False, "pooling_type": 1},
+        {
+            "attention.sliding_window": 16, "attention.sliding_window_pattern": 2, "attention.causal": False,
+            "pooling_type": 1,
+        },
     ),
 }
 VARIANTS = {
     "llama with every bias": LLAMA,
     "llama with some biases": LLAMA.but(change=without(r"(output|ffn_\w+)\.bias")),
     "llama with fused qkv": LLAMA.but(change=fuse_qkv),
-    "qwen3 with yarn_attn_factor": Case("qwen3", "qwen3", {"rope_parameters": YARN}, {"rope.scaling.yarn_attn_factor": 0.88}),
+    "qwen3 with yarn_attn_factor": Case(
+        "qwen3", "qwen3", {"rope_parameters": YARN}, {"rope.scaling.yarn_attn_factor": 0.88}
+    ),
     "mistral3 without a temperature": Case("mistral3", "mistral", {"sliding_window": None}, WHOLE),
     "qwen35 joined": QWEN35.but(
         keys={
@@ -202,9 +216,7 @@ VARIANTS = {
         ROUTED | {"attention.head_count_kv": [2, 1, 2, 1], "embedding_length_per_layer_input": 0},
         change=fuse_qkv, tensors=GEMMA4.tensors | {"blk.3.attn_k.weight": torch.ones(64, 64)},
     ),
-    "llama4 with 128 experts": LLAMA4.but(
-        {"num_local_experts": 128, "use_qk_norm": False, "num_hidden_layers": 2}, {"expert_count": 128}
-    ),
+    "llama4 with 128 experts": LLAMA4.but({"num_local_experts": 128, "use_qk_norm": False}, {"expert_count": 128}),
     "glm4 with sections": GLM4.but(keys={"rope.dimension_sections": [2, 3, 3, 0]}),
     "deepseek2 with kv_b and fused experts": OLDER_DEEPSEEK.but(change=fuse_experts),
     "deepseek2 with a softmax": DEEPSEEK_V2,

@@ -9,6 +9,7 @@ import transformers
 
 Type = gguf.GGMLQuantizationType
 VOCABULARY, HEAD = 288, 32
+IS_OLDEST = transformers.__version__.startswith("5.0.")
 SIZES = {
     "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": HEAD, "vocab_size": VOCABULARY, "max_position_embeddings": 256,
@@ -27,6 +28,8 @@ def dense_model(model_type, fields):
     """No norm stays 1 and no bias 0, so that a tensor in the wrong place shows. A field of `...` is left out."""
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    if IS_OLDEST and model_type == "deepseek_v2":
+        pytest.skip("this transformers gets DeepSeek-V2's YaRN and its groups of experts wrong")
     fields = {name: value for name, value in (SIZES | fields).items() if value is not ...}
     auto = transformers.AutoModel if fields.get("use_bidirectional_attention") else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
@@ -119,7 +122,7 @@ def tensors_of(model, architecture, keys, kind="F32", kinds=None, change=None, s
         is_matrix = x.dim() > 1 and name.endswith("weight") and "gate_inp" not in name
         own, scale = own if is_matrix and x.shape[-1] % 32 == 0 else Type.F32, torch.ones(1)
         if scaled and is_matrix and re.search(scaled, name):
-            scale = tensors[name.replace("weight", "scale")] = torch.rand(len(x) if x.dim() == 3 else 1) + 0.5
+            scale = tensors[name.replace("weight", "scale")] = torch.rand(len(x) if "_exps" in name else 1) + 0.5
         scale = scale.view(-1, *[1] * (x.dim() - 1))
         data = gguf.quantize((x / scale).numpy(), own)
         values[at], is_kept[at] = torch.from_numpy(gguf.dequantize(data, own).copy()) * scale, True

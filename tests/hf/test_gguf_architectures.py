@@ -5,15 +5,14 @@ import torch
 import transformers
 
 import torch_layered_mm as lmm
-from tests.hf.gguf_cases import CASES, DEEPSEEK_V2, VARIANTS, YARN
-from tests.hf.gguf_converter import write
+from tests.hf.gguf_cases import CASES, DEEPSEEK_V2, VARIANTS
+from tests.hf.gguf_converter import IS_OLDEST, usual_keys, write
 from tests.quant.reference import assert_close
 from torch_layered_mm.checkpoints.gguf.files import GgufFiles
 from torch_layered_mm.hf.readers.gguf.weights import read
 
 pytestmark = pytest.mark.usefixtures("ieee_layers")
 ALL, IDS = CASES | VARIANTS, torch.randint(256, (1, 24), generator=torch.Generator().manual_seed(0))
-IS_OLDEST = transformers.__version__.startswith("5.0.")
 
 
 @torch.no_grad()
@@ -61,6 +60,18 @@ def test_logits_and_generation_from_packed_weights(name, tmp_path):
 @pytest.mark.parametrize("name", ALL)
 def test_other_types(name, kind, tmp_path):
     check(ALL[name], tmp_path, kind)
+
+
+# llama.cpp assumes real models' numbers of layers for the first two, and gives the last one no logits.
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(ALL.keys() - {"gemma3n", "deepseek2 with a softmax", "gemma-embedding"}))
+def test_logits_are_llama_cpp_s(name, tmp_path):
+    llama_cpp, path = pytest.importorskip("llama_cpp"), tmp_path / "m.gguf"
+    scaled = r"attn_output|ffn_(up|gate)" if name in ("glm4moe", "llama with every bias") else None
+    ALL[name].written(path, keys={"rope.scaling.yarn_truncate": True}, scaled=scaled)  # it always truncates
+    theirs = llama_cpp.Llama(str(path), n_ctx=32, n_threads=1, n_threads_batch=1, logits_all=True, type_k=0, type_v=0)
+    theirs.eval(IDS[0].tolist())
+    assert_close(outputs(load(path))[0], torch.from_numpy(theirs.scores[:24]), 2e-3 if "gemma" in name else 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -112,14 +123,12 @@ def test_scout_s_rope_factors(tmp_path):
     assert_close(outputs(load(path)), outputs(dense), 1e-4)
 
 
-def test_deepseek_v2_s_tempered_yarn(tmp_path):
-    rope = YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
-    case = DEEPSEEK_V2.but({"rope_parameters": rope}, {"rope.scaling.yarn_log_multiplier": 0.0707})
-    if not IS_OLDEST:
-        check(case, tmp_path, "F32")
-        return
-    with pytest.raises(lmm.InvalidInputError, match=r"yarn_log_multiplier is set.*expected a newer transformers"):
-        check(case, tmp_path, "F32")
+@pytest.mark.skipif(not IS_OLDEST, reason="this transformers has it right")
+def test_deepseek_v2_where_transformers_gets_it_wrong(tmp_path):
+    keys = usual_keys(transformers.DeepseekV2Config()) | DEEPSEEK_V2.keys | {"block_count": 1}
+    keys |= {"attention.head_count": 4, "leading_dense_block_count": 1}
+    with pytest.raises(lmm.InvalidInputError, match=r"is a DeepSeek-V2.*expected a newer transformers"):
+        load(write(tmp_path / "m.gguf", "deepseek2", keys, {"token_embd.weight": torch.ones(4, 4)}))
 
 
 def test_an_embedder_s_last_layers_come_with_a_warning(tmp_path):

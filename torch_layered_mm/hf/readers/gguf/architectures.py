@@ -5,17 +5,26 @@ from typing import Any, NamedTuple
 
 from ....checkpoints.gguf.files import GgufFiles
 from ....checkpoints.settings import REQUIRED
-from . import gemma, layouts, steps
+from . import fields, gemma, layouts, steps
 from .fields import (
-    Field, Step, count, count_or, draft_layers, expert_size, experts_used, flag, has_tensor, heads, number, number_or,
-    only, size_of, windows,
-)  # fmt: skip
+    Field,
+    Step,
+    count,
+    count_or,
+    expert_size,
+    experts_used,
+    has_tensor,
+    number,
+    number_or,
+    only,
+    windows,
+)
 from .keys import Keys, metadata_of
 from .layouts import Layout
 from .rope import original_context, partial_heads, whole_heads
 
-USUAL = (heads, whole_heads)
-PARTIAL = (heads, partial_heads)
+USUAL = (fields.heads, whole_heads)
+PARTIAL = (fields.heads, partial_heads)
 
 
 class Architecture(NamedTuple):
@@ -33,7 +42,7 @@ class Architecture(NamedTuple):
 
 COMMON_FIELDS: dict[str, Field] = {
     "num_hidden_layers": count("block_count"),
-    "vocab_size": size_of("token_embd.weight", 0),
+    "vocab_size": fields.size_of("token_embd.weight", 0),
     "max_position_embeddings": count("context_length"),
     "hidden_size": count("embedding_length"),
     "num_attention_heads": count("attention.head_count"),
@@ -50,7 +59,7 @@ COMMON_LAYOUTS = {
     r"\.e_score_correction_bias$": Layout("exp_probs_b.bias"),
 }
 
-DRAFTS = {"num_hidden_layers": lambda keys: draft_layers(keys).start}
+DRAFTS = {"num_hidden_layers": lambda keys: fields.draft_layers(keys).start}
 ATTENTION_BIAS = {"attention_bias": has_tensor(r"\.attn_(q|k|v|qkv|output)\.bias$")}
 BIASES = ATTENTION_BIAS | {"mlp_bias": has_tensor(r"\.ffn_(gate|up|down)\.bias$")}
 ZERO_BIASES = {r"\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.bias$": 0.0}
@@ -65,7 +74,7 @@ GROUPED_EXPERTS = DRAFTS | {
     "first_k_dense_replace": count("leading_dense_block_count", 0, least=0),
     "n_shared_experts": count("expert_shared_count", least=0),
     "routed_scaling_factor": number_or("expert_weights_scale", 1.0),
-    "norm_topk_prob": flag("expert_weights_norm"),
+    "norm_topk_prob": fields.flag("expert_weights_norm"),
 }
 GEMMA_WITH_LAYER_INPUTS = {
     "intermediate_size": lambda keys: keys.counts("feed_forward_length", keys.count("block_count")),
@@ -135,7 +144,8 @@ ARCHITECTURES = (
     Architecture(
         "qwen2moe", "qwen2_moe",
         fields=QWEN_EXPERTS | {
-            "norm_topk_prob": False, "shared_expert_intermediate_size": size_of("blk.0.ffn_down_shexp.weight", -1),
+            "norm_topk_prob": False,
+            "shared_expert_intermediate_size": fields.size_of("blk.0.ffn_down_shexp.weight", -1),
         },
         steps=(*USUAL, only("expert_weights_norm", False)), optional=ZERO_BIASES, auto_tokenizer=True,
     ),
@@ -183,7 +193,7 @@ ARCHITECTURES = (
     ),
     Architecture(
         "gemma3n", "gemma3n_text",
-        fields=GEMMA_WITH_LAYER_INPUTS | {"laurel_rank": size_of("blk.0.laurel_l.weight", 0)},
+        fields=GEMMA_WITH_LAYER_INPUTS | {"laurel_rank": fields.size_of("blk.0.laurel_l.weight", 0)},
         steps=(
             *USUAL, windows(5), gemma.local_rope, gemma.borrowed_keys(20), gemma.layer_inputs, gemma.altup,
             gemma.sparsity,

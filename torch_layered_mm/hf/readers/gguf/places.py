@@ -118,7 +118,7 @@ class Places:
         if (name := f"{block}{stem}.scale") not in self._files.entries or name in self._wanted:
             return piece
         if (given := self._files.entries[name].shape) != (1,):
-            expected = piece.shape[:1] if len(piece.shape) == 3 else (1,)
+            expected = piece.shape[:1] if stem.endswith("_exps") else (1,)
             check_shape(f"{self._files.where([name])}: tensor {name}", given, expected)
         self._left.discard(name)
         return piece._replace(scale=name)

@@ -123,9 +123,9 @@ def latent_attention(keys: Keys, config: Config) -> Config:
 
 def deepseek_v2(keys: Keys, config: Config) -> Config:
     modeling = importlib.import_module("transformers.models.deepseek_v2.modeling_deepseek_v2")
-    if "mscale_all_dim" in config["rope_parameters"] and not any("mscale" in name for name in vars(modeling)):
+    if not any("mscale" in name for name in vars(modeling)):
         raise InvalidInputError(
-            f"{keys.where}.rope.scaling.yarn_log_multiplier is set, and DeepSeek-V2 in transformers "
-            f"{transformers.__version__} leaves it out of its attention; expected a newer transformers"
+            f"{keys.where} is a DeepSeek-V2, whose attention lacks YaRN's scale in transformers "
+            f"{transformers.__version__}; expected a newer transformers"
         )
     return {"topk_method": "group_limited_greedy" if config.get("n_group", 1) > 1 else "greedy"}

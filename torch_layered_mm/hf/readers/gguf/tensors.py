@@ -109,9 +109,9 @@ def _values(files: GgufFiles, piece: Piece) -> Tensor:
 
 
 def _scale(files: GgufFiles, piece: Piece) -> Tensor:
-    """One number, or one for each matrix of a stack."""
+    """One number, or one for each expert."""
     scale = torch.ones(()) if piece.scale is None else _floats(files, piece.scale)
-    return scale.view(()) if scale.numel() == 1 else scale.view(-1, 1, 1)[piece.cut]
+    return scale.view(()) if scale.numel() == 1 else scale.view(-1, 1, 1)
 
 
 def _factor(files: GgufFiles, place: Place, rows: Tensor | None) -> Tensor | None:
