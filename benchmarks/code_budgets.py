@@ -140,7 +140,8 @@ def _broken_in_decode(case: Case, plan: Plan, launch: Launch, code: Code) -> Ite
     is_one_launch = case.scheme and case.m <= 4
     if len(plan.launches) > (1 if is_one_launch else 2):
         yield f"it takes {len(plan.launches)} launches"
-    if selection.block[0] < case.m or weight_bytes // weight.rows % SECTOR:
+    planes = weight.side.format.planes.values() if weight.side.format else [weight.side.bits]
+    if selection.block[0] < case.m or any(selection.depth * bits // 8 % SECTOR for bits in planes):
         yield "it doesn't read each weight once, in whole sectors"
     # The next finer split may double the grid, and one launch has only the weight's rows to fill the card with.
     if 2 * blocks * selection.warps < min(RESIDENT_WARPS, max(fitting, 2) * selection.warps):

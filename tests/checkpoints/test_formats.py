@@ -55,7 +55,7 @@ def test_gguf(kind):
 @pytest.mark.parametrize(
     ("convert", "message"),
     [
-        (lambda data: from_gguf(data, "IQ2_XS"), "kind is 'IQ2_XS'"),
+        (lambda data: from_gguf(data, "Q8_K"), "kind is 'Q8_K'"),
         (lambda data: from_gguf(data[:, :20], "Q4_0"), "rows of 20 bytes"),
         (lambda data: from_gguf(data.numpy(), "Q4_0"), "data is ndarray"),
         (lambda data: from_mxfp4(data, data), "blocks is torch.uint8 of shape"),

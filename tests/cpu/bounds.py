@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import torch_layered_mm as lmm
 from tests.cpu.guarded import guarded
 from tests.gpu.kernels.operands import ACTIVATIONS
-from tests.quant.reference import BITS, parse, scale_values, spread
+from tests.quant.reference import bits_of, decode, parse, scale_values, spread
 
 STEP = {"int16": 2**-15, "int8": 1 / 254}  # of the largest of 128 values
 EPS = 2**-24
@@ -27,7 +27,10 @@ def magnitude_of(operand):
     if operand.zero is None:
         return magnitude
     scale = spread(scale_values(operand.scale), operand.scheme, magnitude.shape).abs().nan_to_num(0, 0)
-    return magnitude + 2 ** BITS[parse(operand.scheme)[0]] * scale / 8
+    if operand.sub_scale is not None:  # and so is an offset
+        blank = operand._replace(scale=operand.scale.double() * 0)
+        return magnitude + decode(*blank[1:]).abs()
+    return magnitude + 2 ** bits_of(parse(operand.scheme)[0]) * scale / 8
 
 
 def check(lhs, rhs, exact=False, precision=None, at_start=False, kernel=True, **options):

@@ -15,8 +15,8 @@ import torch
 
 import torch_layered_mm as lmm
 from tests.cpu.bounds import check
-from tests.gpu.kernels.operands import ACTIVATIONS, Operand, column_major, dense, integers, quantized
-from tests.quant.reference import BITS, decode
+from tests.gpu.kernels.operands import ACTIVATIONS, Operand, column_major, dense, integers, quantized, suited
+from tests.quant.reference import BITS, LAYERED, decode, parse, unit_of
 
 FAMILY = 20
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -44,8 +44,11 @@ def draw_kind(rng, is_quantized):
     kind = {"layout": rng.choice(["as made"] * 7 + ["turned", "padded", "padded", "stepped"])}
     kind["factors"] = rng.choice(["as made"] * 5 + list(LAYOUTS))
     if is_quantized:
-        kind["scheme"] = f"{rng.choice([*BITS, 'int4', 'int8'])}-{rng.choice(LEVELS)}" + "-mn" * (rng.random() < 0.2)
+        kind["scheme"] = f"{rng.choice([*BITS, *BITS, *LAYERED, 'int4', 'int8'])}-{rng.choice(LEVELS)}" + "-mn" * (
+            rng.random() < 0.2
+        )
         kind["options"] = {"scale_dtype": rng.choice(SCALES), "zero_dtype": rng.choice(ZEROS), "small": True}
+        kind["scheme"], kind["options"]["scale_dtype"] = suited(kind["scheme"], kind["options"]["scale_dtype"]).values()
         kind["options"]["store"] = torch.int32 if rng.random() < 0.2 else torch.uint8
     return kind
 
@@ -54,14 +57,18 @@ def units(kind):
     """The multiples that the free axis and K must be."""
     if "scheme" not in kind:
         return 1, 1
-    scheme = lmm.Scheme.parse(kind["scheme"])
-    count = scheme.num_quants(kind["options"]["store"])
-    return (count, 1) if scheme.mn else (1, count)
+    value, _, mn = parse(kind["scheme"])
+    count = unit_of(value, kind["options"]["store"])
+    return (count, 1) if mn else (1, count)
 
 
 def make_operand(rng, kind, shape, dtype, exact):
     if "scheme" in kind:
-        scheme = kind["scheme"] if len(shape) > 2 else kind["scheme"].replace("b2x1x32", "g32")
+        scheme = (
+            kind["scheme"]
+            if len(shape) > 2
+            else kind["scheme"].replace("b2x1x", "b1x").replace("b2x16x", "b16x").replace("b2x32x", "b32x")
+        )
         x = quantized(*shape, scheme=scheme, **kind["options"] | {"small": exact})
         x = x if exact else _with_any_parts(x)
     else:
@@ -72,12 +79,12 @@ def make_operand(rng, kind, shape, dtype, exact):
             if rng.random() < 0.1:
                 data.view(-1)[rng.randrange(data.numel())] = rng.choice([math.nan, math.inf, -math.inf])
             x = Operand(data.double(), data)
-    factors = (None if part is None else LAYOUTS[kind["factors"]](part) for part in (x.scale, x.zero))
-    return Operand(x.values, LAYOUTS[kind["layout"]](x.data), *factors, x.scheme)
+    planes = x.map(LAYOUTS[kind["layout"]])
+    return x.map(LAYOUTS[kind["factors"]])._replace(data=planes.data, high_codes=planes.high_codes)
 
 
 def _with_any_parts(x):
-    """Scales of every mantissa, zeros with fractions, and every finite fp8 code."""
+    """Scales of every mantissa, zeros with fractions, any sub-scale, and every finite fp8 code."""
     data, scale, zero = x.data, x.scale, x.zero
     if x.scheme[:4] in ("e4m3", "e5m2") and data.dtype == torch.uint8:
         data = torch.randint_like(data, 0x7F if x.scheme[1] == "4" else 0x7C) | data & 0x80
@@ -85,7 +92,11 @@ def _with_any_parts(x):
         scale = (torch.rand_like(scale.float()) / 16 + 0.002).to(scale.dtype)
     if zero is not None and zero.is_floating_point():
         zero = zero + torch.rand_like(zero)
-    return Operand(decode(data, scale, zero, x.scheme), data, scale, zero, x.scheme)
+    sub_scale = (
+        None if x.sub_scale is None else torch.randint_like(x.sub_scale, 2**15, dtype=torch.int32).to(x.sub_scale.dtype)
+    )
+    parts = data, scale, zero, x.scheme, x.high_codes, sub_scale
+    return Operand(decode(*parts), *parts)
 
 
 def draw(seed):

@@ -1,6 +1,7 @@
 """The generated kernels against float64, on each instruction set."""
 
 import functools
+import itertools
 import math
 
 import pytest
@@ -10,7 +11,7 @@ import torch_layered_mm as lmm
 from tests.cpu import fuzz
 from tests.cpu.bounds import check
 from tests.gpu.kernels.operands import ACTIVATIONS, Operand, column_major, dense, integers, quantized
-from tests.quant.reference import ALL_BITS, code_value, decode, scale_values
+from tests.quant.reference import ALL_BITS, LAYERED, RUNS, code_value, decode, scale_values
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -99,6 +100,33 @@ def test_activations_over_the_whole_range(instruction_set, activation):
     if activation == "gelu":  # PyTorch's 1 + erf cancels in the negative tail, and its own inf is sometimes NaN
         want = y.double() * torch.special.erfc(-y.double() / math.sqrt(2)) / 2
     torch.testing.assert_close(got.double(), want, rtol=3e-7, atol=3e-8, equal_nan=True)
+
+
+@pytest.mark.parametrize("precision", ["ieee", "int16", "int8"])
+@pytest.mark.parametrize("value", LAYERED)
+def test_every_code_of_two_planes_and_every_sub_scale(instruction_set, value, precision):
+    weight = quantized(72, 288, scheme=f"{value}-g{256 if value in RUNS else 32}", scale_dtype=F16)
+    if (sub_scale := weight.sub_scale) is not None:
+        weight = weight._replace(
+            sub_scale=(torch.arange(sub_scale.numel()) * 9973).view_as(sub_scale).to(sub_scale.dtype)
+        )
+        weight = weight._replace(values=decode(*weight[1:]))
+    rows = torch.eye(288) * (127 if precision == "int8" else 1)
+    for x in (rows, rows[:1], rows[157:158], rows[-1:]):
+        check(plain(x), weight, exact=True, precision=precision)
+
+
+@pytest.mark.parametrize("scheme", ["int6-g16", "int5-g32", "uint6-g16", "int6k16-g256", "e2m1-g32"])
+def test_narrow_sums_that_wrap_on_their_way_end_right(instruction_set, scheme):
+    weight = quantized(16, 256, scheme=scheme)
+    for column, (low, high) in enumerate(itertools.product((0, 0xFF, 0x77), (0, 0x55, 0xAA, 0xFF))):
+        weight.data[column] = low
+        if weight.high_codes is not None:
+            weight.high_codes[column] = high
+    weight = weight._replace(values=decode(*weight[1:]))
+    check(plain(torch.tensor([[127.0], [-127.0]]).expand(2, 256)), weight, exact=True, precision="int8")
+    lowest = parts(torch.full((2, 256), -128, dtype=torch.int8), torch.ones(2, 1), "int8-channel")
+    check(lowest, weight, exact=True, out_dtype=F32)
 
 
 @pytest.mark.parametrize("scheme", ["int4-g128", "uint4-g32", "uint8-b16x96", "int2-g16-mn", "mxfp4"])
@@ -196,6 +224,13 @@ def test_a_long_sum_of_fp8_is_exact(kernels):
     check(ones, ones, exact=True, out_dtype=F32)
 
 
+@pytest.mark.parametrize("at_start", [False, True])
+def test_no_read_past_a_second_plane_or_the_sub_scales(kernels, at_start):
+    for n, k, m in itertools.product((1, 16, 34), (32, 160, 256), (1, 5)):
+        weight = quantized(n, k, scheme="uint5k32-g256")
+        check(dense(m, k, dtype=BF16), weight, exact=True, at_start=at_start, out_dtype=F32)
+
+
 @pytest.mark.parametrize("k", [1, 2, 34, 126, 128, 130, 384, 640])
 @pytest.mark.parametrize("at_start", [False, True])
 def test_no_read_past_any_edge(kernels, k, at_start):
@@ -272,7 +307,22 @@ def test_a_row_s_bits_depend_neither_on_m_nor_on_the_threads(kernels, dtype, sch
 
 @pytest.mark.parametrize("precision", ["int16", "int8"])
 @pytest.mark.parametrize(
-    "scheme", ["int2-g16", "uint2-g64", "int4-g16", "iq4-g32", "uint4-g64", "e2m1-g128", "int8-g16", "uint8-channel"]
+    "scheme",
+    [
+        "int2-g16",
+        "uint2-g64",
+        "int4-g16",
+        "iq4-g32",
+        "uint4-g64",
+        "e2m1-g128",
+        "int8-g16",
+        "uint8-channel",
+        "int3-g16",
+        "int5-g32",
+        "uint6-g128",
+        "uint2k16-g256",
+        "int6k16-g256",
+    ],
 )
 def test_one_row_has_the_bits_that_it_has_among_others(instruction_set, scheme, precision):
     """It has a K loop of its own, whose shuffles depend on how many spans a vector holds."""
@@ -282,11 +332,13 @@ def test_one_row_has_the_bits_that_it_has_among_others(instruction_set, scheme, 
     torch.testing.assert_close(one.double(), x[:1].double() @ weight.dequantize().double(), rtol=0, atol=0.6)
 
 
-@pytest.mark.parametrize("scheme", ["int4-g128", "nvfp4", "int8-channel", "uint4-g32", "e4m3-b128x128"])
+@pytest.mark.parametrize(
+    "scheme",
+    ["int4-g128", "nvfp4", "int8-channel", "uint4-g32", "e4m3-b128x128", "int5-g32", "uint2k16-g256", "int6k16-g256"],
+)
 def test_the_backward_pass_reads_the_same_codes(instruction_set, scheme):
     weight = quantized(70, 272, scheme=scheme)
-    parts = (None if part is None else part.T for part in (weight.data, weight.scale, weight.zero))
-    turned = Operand(weight.values.T, *parts, str(lmm.Scheme.parse(scheme).transposed()))
+    turned = weight.map(torch.t)._replace(values=weight.values.T, scheme=str(lmm.Scheme.parse(scheme).transposed()))
     check(dense(6, 70), turned, exact=True, out_dtype=F32)
 
 

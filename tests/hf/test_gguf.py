@@ -9,6 +9,7 @@ from tests.checkpoints.helpers import TOKENS, logits
 from tests.hf.gguf_models import TYPES, Type, random_data, tiny, write
 from tests.quant.reference import assert_close, values_of
 from torch_layered_mm.checkpoints import from_gguf
+from torch_layered_mm.checkpoints.gguf.blocks import KINDS
 from torch_layered_mm.cli import main
 
 LONG = (torch.arange(48) % 16)[None]
@@ -25,6 +26,32 @@ def test_a_type_has_gguf_s_values_and_runs_on_the_cpu_kernels(kind):
         assert_close(values_of(packed), want, tolerance)
         assert_close(x @ packed[0].T, x.double() @ want[0].T, max(1e-5, tolerance))
         assert "vector kernel" in str(lmm.explain(x, packed[0].T, gpu="cpu"))
+
+
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"Q4_1", "Q5_1"}))
+def test_any_bytes_of_a_type_keep_their_exact_values_in_any_dtype(kind):
+    values, size = gguf.GGML_QUANT_SIZES[Type[kind]]
+    blocks = np.random.default_rng(0).integers(256, size=(4000, size), dtype=np.uint8)
+    if kind == "NVFP4":  # its scales have no sign
+        blocks[:, :4] &= 0x7F
+    with np.errstate(all="ignore"):
+        data = blocks[np.abs(gguf.dequantize(blocks, Type[kind])).max(1) < 1e4][: 24 * 512 // values].reshape(24, -1)
+    want = torch.from_numpy(gguf.dequantize(data, Type[kind]))
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        assert torch.equal(
+            (packed := from_gguf(torch.from_numpy(data), kind, dtype=dtype)).dequantize(), want.to(dtype)
+        )
+        assert packed.nbytes <= (
+            4.6 / 8 * want.numel() if kind.startswith(("IQ", "TQ")) and "4" not in kind else 1.04 * data.size
+        )
+    assert torch.equal(torch.eye(512) @ packed.float().T, want.T)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["Q4_1", "Q5_1"])
+def test_an_offset_as_a_zero_point_takes_at_most_a_tenth_more(kind, dtype):
+    data = torch.from_numpy(random_data((4, 256), kind, np.random.default_rng(0)))
+    assert from_gguf(data, kind, dtype=dtype).nbytes <= 1.1 * data.nbytes
 
 
 @pytest.mark.parametrize("kind", [*TYPES, "F16", "BF16"])
@@ -73,12 +100,12 @@ def test_every_way_to_name_a_split_file(tmp_path):
         lmm.load_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_in_16_bits_it_takes_little_more_than_its_file(dtype, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_it_takes_little_more_than_its_file(dtype, tmp_path):
     dense = tiny(num_hidden_layers=2)
     path = write(dense, tmp_path / "m.gguf", kinds={"0.attn_v": "Q6_K", "0.ffn_down": "Q6_K", "output.": "Q6_K"})
     model = lmm.load_pretrained(path, dtype=dtype)
-    assert model.dtype == dtype and model.get_memory_footprint() < 1.25 * path.stat().st_size
+    assert model.dtype == dtype and model.get_memory_footprint() < 1.05 * path.stat().st_size
     assert_close(logits(model), logits(dense), 0.04)
 
 
@@ -136,7 +163,7 @@ def test_phi_3_s_two_sets_of_rope_factors(tmp_path):
         ({"tensors": {"blk.0.spare.weight": torch.ones(4)}}, "blk.0.spare.weight has no place"),
         ({"tensors": {"blk.0.attn_q.weight": None}}, "blk.0.attn_q.weight is missing"),
         ({"tensors": {"blk.0.attn_q.weight": torch.ones(8, 256)}}, r"attn_q.weight has shape \(8, 256\)"),
-        ({"kinds": {"ffn_up": "TQ2_0"}}, "blk.0.ffn_up.weight is TQ2_0"),
+        ({"tensors": {"blk.0.ffn_up.weight": torch.ones(256, 256, dtype=torch.int8)}}, "blk.0.ffn_up.weight is I8"),
         ({"metadata": {"block_count": None}}, "block_count is missing"),
         ({"metadata": {"rope.scaling.type": "spiral"}}, "rope.scaling.type is 'spiral'"),
         ({"metadata": {"rope.scaling.yarn_log_multiplier": 0.1}}, "yarn_log_multiplier"),
@@ -161,4 +188,4 @@ def test_a_damaged_file_and_an_unknown_architecture(tmp_path):
 
 def test_the_demo_chats_with_a_file(tmp_path, capsys):
     assert main(["demo", "--model", str(write(tiny(), tmp_path / "m.gguf")), "--prompt", "abc"]) == 0
-    assert "9 in uint4-g32" in capsys.readouterr().out
+    assert "9 in uint4k32-g256" in capsys.readouterr().out

@@ -14,14 +14,34 @@ BITS = {"int8": 8, "int4": 4, "int2": 2, "uint8": 8, "uint4": 4, "uint2": 2, "e4
 FP4 = [float(np.float32(sign * value / 12)) for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 TABLES = {"nf4": NF4, "fp4": FP4, "iq4": [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]}
 ALL_BITS = BITS | dict.fromkeys(TABLES, 4)  # the fuzzers draw from `BITS`, where nf4 stands for every table
+# Codes in two planes, with the bits of the first; and formats with two levels of scales, with their runs.
+LOW_BITS = {f"{kind}{bits}": low for kind in ("int", "uint") for bits, low in ((3, 2), (5, 4), (6, 4))}
+RUNS = {"uint2k16": 16, "int3k16": 16, "uint4k32": 32, "uint5k32": 32, "int6k16": 16, "iq4k32": 32}
+LATTICES = {"iq2k16": 16, "iq3xk32": 32, "iq3sk32": 32}  # whose values the gguf package is the judge of
+LAYERED = [*LOW_BITS, *RUNS]
 SPELLED = {"mxfp4": "e2m1-b1x32", "mxfp8": "e4m3-b1x32", "nvfp4": "e2m1-b1x16", "channel": "b1x0", "tensor": "b0x0"}
 
 
+def base_of(value):
+    return value.partition("k")[0]
+
+
+def bits_of(value):
+    return ALL_BITS.get(base_of(value)) or int(base_of(value)[-1])
+
+
+def unit_of(value, store):
+    """The fewest values that fill every part."""
+    low = LOW_BITS.get(base_of(value), 0)
+    return max(8 * store.itemsize // (bits_of(value) - low), RUNS.get(value, 0))
+
+
 def code_value(value, code):
+    value = base_of(value)
     if value in TABLES:
         return TABLES[value][code]
     if "int" in value:
-        return code - (value[0] == "i") * (code >> ALL_BITS[value] - 1 << ALL_BITS[value])
+        return code - (value[0] == "i") * (code >> bits_of(value) - 1 << bits_of(value))
     exponent_bits, mantissa_bits = int(value[1]), int(value[3])
     sign, rest = divmod(code, 1 << exponent_bits + mantissa_bits)
     exponent, mantissa = divmod(rest, 1 << mantissa_bits)
@@ -56,22 +76,34 @@ def scale_values(scale):
     return scale.double()
 
 
-def code_values(codes, scheme):
+def code_values(codes, scheme, high_codes=None):
     value, _, mn = parse(scheme)
-    bits, width = ALL_BITS[value], codes.itemsize * 8
-    words = (codes.view(torch.uint8) if width == 8 else codes).long()
-    words = words.mT if mn else words
-    fields = torch.stack([words >> shift & 2**bits - 1 for shift in range(0, width, bits)], -1).flatten(-2)
+    bits, width = bits_of(value), codes.itemsize * 8
+
+    def fields_of(plane, bits):
+        words = (plane.view(torch.uint8) if width == 8 else plane).long()
+        words = words.mT if mn else words
+        return torch.stack([words >> shift & 2**bits - 1 for shift in range(0, width, bits)], -1).flatten(-2)
+
+    fields = fields_of(codes, low := LOW_BITS.get(base_of(value), bits))
+    fields = fields if high_codes is None else fields + (fields_of(high_codes, bits - low) << low)
     table = torch.tensor([code_value(value, code) for code in range(2**bits)], dtype=torch.float64)
     return table[fields.mT if mn else fields]
 
 
-def decode(codes, scale, zero, scheme):
+def decode(codes, scale, zero, scheme, high_codes=None, sub_scale=None):
     """The values of (*batch, free, K) parts."""
-    values = code_values(codes, scheme)
-    if zero is not None:
-        values = values - spread(zero.double(), scheme, values.shape)
-    return values * spread(scale_values(scale), scheme, values.shape)
+    values = code_values(codes, scheme, high_codes)
+    scale = spread(scale_values(scale), scheme, values.shape)
+    zero = 0 if zero is None else spread(zero.double(), scheme, values.shape)
+    if sub_scale is None:
+        return (values - zero) * scale
+    value, _, mn = parse(scheme)
+    factors = sub_scale.long().repeat_interleave(RUNS[value], -1 - mn)
+    if value[0] != "u":
+        return values * factors * scale
+    size = 16**sub_scale.itemsize
+    return values * (factors % size) * scale - (factors // size % size) * zero
 
 
 def values_of(x):
@@ -84,7 +116,7 @@ def values_of(x):
             return part
         return part[None] if part.dim() == 1 else part.mT if x.k_dim == -2 else part
 
-    stored = decode(turn(x.codes), turn(x.scale), turn(x.zero), x.scheme)
+    stored = decode(turn(x.codes), turn(x.scale), turn(x.zero), x.scheme, turn(x.high_codes), turn(x.sub_scale))
     if x.global_scale is not None:
         stored = stored * turn(x.global_scale).double()
     values = stored.clone()

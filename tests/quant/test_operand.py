@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.quant.reference import ALL_BITS, decode, random_parts
+from tests.quant.reference import ALL_BITS, LATTICES, LAYERED, bits_of, decode, random_parts
 from torch_layered_mm.quant.formats import FORMATS
 from torch_layered_mm.quant.operand import Operand
 from torch_layered_mm.quant.scales import decode_scale
@@ -14,7 +14,9 @@ def operand(codes, scale, zero, scheme):
 
 
 def test_the_reference_knows_every_format():
-    assert {name: format.bits for name, format in FORMATS.items()} == ALL_BITS
+    assert {name: format.bits for name, format in FORMATS.items() if name not in LATTICES} == {
+        value: bits_of(value) for value in (*ALL_BITS, *LAYERED)
+    }
 
 
 @pytest.mark.parametrize("value", ALL_BITS)

@@ -40,7 +40,7 @@ def test_spellings(text, scheme, transposed):
     assert str(scheme.transposed()) == transposed
 
 
-@pytest.mark.parametrize("text", ["", "int4", "int3-g8", "int4-g", "int4-b8", "int4-g-1", "mxfp4-g32", "x" * 257, 4])
+@pytest.mark.parametrize("text", ["", "int4", "int7-g8", "int4-g", "int4-b8", "int4-g-1", "mxfp4-g32", "x" * 257, 4])
 def test_malformed_schemes_are_refused(text):
     with pytest.raises(InvalidInputError, match="expected"):
         Scheme.parse(text)

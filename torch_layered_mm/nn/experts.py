@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..call.call import GROUPED_TENSORS
 from ..errors import InvalidInputError
 from ..op.front import gather_mm, mm
 from ..op.shortcut import shortcut
@@ -12,6 +13,7 @@ from ..tensor import QuantizedTensor
 from .linear import quantized_input
 from .precision import layer_strategy
 
+_ABSENT = [None] * (len(GROUPED_TENSORS) - 4)
 IMPLEMENTATION = "layered"  # its name in transformers' experts interface
 OPTIONS = ("activation_scheme", "strategy")  # attributes that such a module may be given
 
@@ -83,5 +85,5 @@ def _project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
         strategy = layer_strategy(x, weight, strategy)
     if module.is_transposed:
         return gather_mm(x, weight, ids, bias, strategy=strategy)
-    result = shortcut("gather_mm", [x, weight, ids, bias, *[None] * 5], (None, None, None, None, strategy), True)
+    result = shortcut("gather_mm", [x, weight, ids, bias, *_ABSENT], (None, None, None, None, strategy), True)
     return gather_mm(x, weight.mT, ids, bias, strategy=strategy) if result is None else result

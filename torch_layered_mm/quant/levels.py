@@ -60,7 +60,7 @@ def zero_points(codes: Tensor, step: Tensor, offset: Tensor, dtype: torch.dtype)
 
 
 def in_one_level(parts: Parts) -> Parts:
-    """The same values as integers with a float scale for each sub-block. Only a zero point is rounded, to float32."""
+    """The values as integers, with a float32 scale and zero for each sub-block. A 16-bit scale's products are exact."""
     scheme, format, store = parts.scheme, parts.scheme.format, parts.codes.dtype
     if not format.sub:
         return parts

@@ -17,8 +17,8 @@ import torch_layered_mm as lmm
 from benchmarks.code_budgets import WGMMA_FAULT, WGMMA_FROM_REGISTERS
 from tests.cpu.guarded import guarded
 from tests.gpu.kernels.experts import check_grouped, routed
-from tests.gpu.kernels.operands import ACTIVATIONS, check_product, column_major, dense, integers, quantized
-from tests.quant.reference import BITS
+from tests.gpu.kernels.operands import ACTIVATIONS, check_product, column_major, dense, integers, quantized, suited
+from tests.quant.reference import BITS, LAYERED, unit_of
 from torch_layered_mm.call.strategy import ALGORITHM_NAMES
 from torch_layered_mm.gpu.target.device import named_device
 
@@ -71,17 +71,16 @@ def relaid(rng, tensor, is_tidy=False):
 
 def draw_scheme(rng, rank):
     """A scheme, its options, and the multiples that the rows and K must then be."""
-    value, level = rng.choice(list(BITS)), rng.choice(LEVELS)
+    value, level = rng.choice([*BITS, *BITS, *LAYERED]), rng.choice(LEVELS)
     if rank > 2 and rng.random() < 0.3:
         level = rng.choice(["b2x1x32", "b0x0x0", "b2x4x0"])
     is_mn, store = rng.random() < 0.25, rng.choice([torch.uint8, torch.uint8, torch.int32])
     options = {
-        "scheme": f"{value}-{level}" + "-mn" * is_mn,
+        **suited(f"{value}-{level}" + "-mn" * is_mn, rng.choice([*FLOATS, torch.uint8, torch.float8_e4m3fn])),
         "store": store,
-        "scale_dtype": rng.choice([*FLOATS, torch.uint8, torch.float8_e4m3fn]),
         "zero_dtype": rng.choice([torch.uint8] * 6 + INTEGERS + FLOATS),
     }
-    quants = store.itemsize * 8 // BITS[value]
+    quants = unit_of(value, store)
     return options, (quants, 1) if is_mn else (1, quants)
 
 
@@ -172,11 +171,11 @@ def draw_grouped(seed):
     )
     kinds, activation = rng.choice(["dd", "dq", "dq", "dq", "qd", "qq"]), rng.choice([None, None, *ACTIVATIONS])
     (left, (_, left_k)), (right, (right_n, right_k)) = draw_scheme(rng, len(shape) + 1), draw_scheme(rng, 3)
-    left["scheme"] = left["scheme"].removesuffix("-mn")
+    left |= suited(left["scheme"].removesuffix("-mn"), left["scale_dtype"])
     n, k = rng.choice([1, 7, 16, 33, 48]), rng.choice([1, 16, 34, 64, 100, 160, 576])
     n, k = (
         n + -n % max(right_n, 2 if activation == "swiglu" else 1),
-        k + -k % (16 if kinds[0] == "q" else max(left_k, right_k)),
+        k + -k % (32 if kinds[0] == "q" else max(left_k, right_k)),
     )
     rows, dtype = [*shape[:-1], rng.choice([1, shape[-1]])], rng.choice(FLOATS)
     lhs = quantized(*rows, k, **left, small=kinds == "qq") if kinds[0] == "q" else dense(*rows, k, dtype=dtype)

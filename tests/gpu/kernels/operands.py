@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 
 import torch_layered_mm as lmm
+from tests.quant.reference import LOW_BITS, RUNS, TABLES, base_of, bits_of, parse
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 PRESET_SCALES = {"mxfp4": torch.uint8, "mxfp8": torch.uint8, "nvfp4": torch.float8_e4m3fn}
+PARTS = ("data", "scale", "zero", "high_codes", "sub_scale")
 ACTIVATIONS = {
     None: lambda y: y,
     "relu": torch.relu,
@@ -40,20 +42,16 @@ class Operand(NamedTuple):
     scale: torch.Tensor | None = None
     zero: torch.Tensor | None = None
     scheme: str | None = None
+    high_codes: torch.Tensor | None = None
+    sub_scale: torch.Tensor | None = None
 
     def map(self, change):
         """Changes where the stored parts lie, not what they hold."""
-        parts = (None if part is None else change(part) for part in (self.data, self.scale, self.zero))
-        return Operand(self.values, *parts, self.scheme)
+        return self._replace(**{name: change(part) for name in PARTS if (part := getattr(self, name)) is not None})
 
     def arguments(self, side):
         turned = self.map(lambda part: part.mT if side == "rhs" else part)
-        return {
-            side: turned.data,
-            f"{side}_scale": turned.scale,
-            f"{side}_zero": turned.zero,
-            f"{side}_scheme": self.scheme,
-        }
+        return {side: turned.data} | {f"{side}_{name}": getattr(turned, name) for name in (*PARTS[1:], "scheme")}
 
 
 def integers(*shape, dtype=torch.float32, limit=3):
@@ -78,7 +76,7 @@ def pack(codes, bits, axis, store):
 def quantized(*shape, scheme, scale_dtype=None, zero_dtype=torch.uint8, store=torch.uint8, small=False):
     """Scales are ± powers of 2, so products are exact. `small` keeps 8-bit values small enough to multiply together."""
     parsed = lmm.Scheme.parse(scheme)
-    name, bits = parsed.value, int(parsed.value[-1]) if "int" in parsed.value else 8 if parsed.value in FLOAT8 else 4
+    name, bits = base_of(parsed.value), bits_of(parsed.value)
     blocks = [
         block or max(size, 1)
         for size, block in zip(shape, (1,) * (len(shape) - len(parsed.block)) + parsed.block, strict=True)
@@ -100,6 +98,10 @@ def quantized(*shape, scheme, scale_dtype=None, zero_dtype=torch.uint8, store=to
         codes = values.to(FLOAT8[name]).view(torch.uint8).long()
     elif name in ("e2m1", "nf4"):
         values = (E2M1 if name == "e2m1" else NF4)[codes]
+    elif name == "iq4":
+        values = torch.tensor(TABLES[name], dtype=torch.float64)[codes]
+    elif name.startswith("u") and parsed.value in RUNS:
+        values = codes.double()
     elif name.startswith("u"):
         zero = torch.randint(0, min(span, 128) if zero_dtype == torch.int8 else span, groups)
         values, zero = (codes - per_value(zero)).double(), column_major(zero.to(zero_dtype))
@@ -111,9 +113,35 @@ def quantized(*shape, scheme, scale_dtype=None, zero_dtype=torch.uint8, store=to
     scale_dtype = scale_dtype or PRESET_SCALES.get(parsed.preset, torch.bfloat16)
     factors = 2.0 ** exponents.double() * (1 if scale_dtype == torch.uint8 else torch.randint(0, 2, groups) * 2 - 1)
     scale = (exponents + 127 if scale_dtype == torch.uint8 else factors).to(scale_dtype)
-    data = pack(codes, bits, -2 if parsed.mn else -1, store)
-    data = column_major(data) if parsed.mn else data.contiguous()
-    return Operand(values * per_value(factors), data, column_major(scale), zero, scheme)
+    axis, low, sub_scale = -2 if parsed.mn else -1, LOW_BITS.get(name, bits), None
+    if run := RUNS.get(parsed.value):  # factors so small that bfloat16 holds the values
+        runs = [size // run if at == axis else size for at, size in enumerate(shape, -len(shape))]
+        first, second = torch.randint(0, 3, (2, *runs))
+        if name.startswith("u"):
+            multiples = torch.randint(-2, 3, groups)
+            values = values * first.repeat_interleave(run, axis) - second.repeat_interleave(run, axis) * per_value(
+                multiples
+            )
+            zero = column_major((multiples * factors).to(scale_dtype))
+            sub_scale = (first + 16 * second).byte() if bits == 2 else (first + 256 * second).short()
+        else:
+            values, sub_scale = values * (first - second).repeat_interleave(run, axis), (first - second).to(torch.int8)
+    high_codes = pack(codes >> low, bits - low, axis, store) if low < bits else None
+    data, *words = (
+        x if x is None else column_major(x) if parsed.mn else x.contiguous()
+        for x in (pack(codes, low, axis, store), high_codes, sub_scale)
+    )
+    return Operand(values * per_value(factors), data, column_major(scale), zero, scheme, *words)
+
+
+def suited(scheme, scale_dtype):
+    """The nearest scheme and dtype that are allowed. Two levels take float scales, over whole runs."""
+    value, blocks, mn = parse(scheme)
+    if run := RUNS.get(value):
+        blocks[-1 - mn] += -blocks[-1 - mn] % run
+        scheme = f"{value}-b{'x'.join(map(str, blocks))}" + "-mn" * mn
+        scale_dtype = scale_dtype if scale_dtype.itemsize > 1 else torch.float16
+    return {"scheme": scheme, "scale_dtype": scale_dtype}
 
 
 def check_product(device, lhs, rhs, **options):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import torch_layered_mm as lmm
-from tests.gpu.kernels.operands import E2M1, FLOAT8, NF4, pack
-from tests.quant.reference import BITS, values_of
+from tests.gpu.kernels.operands import E2M1, FLOAT8, NF4, check_product, column_major, dense, moved, pack, quantized
+from tests.quant.reference import BITS, LAYERED, RUNS, decode, values_of
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -92,3 +92,32 @@ def test_the_tables_that_checkpoints_bring(device, value, dtype):
     weight = lmm.QuantizedTensor.from_parts(codes, torch.ones(16, 1), f"{value}-channel", dtype=dtype)
     got = lmm.mm(torch.eye(32, dtype=dtype, device=device), weight.to(device).T)
     assert torch.equal(got.cpu(), values_of(weight).T.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize("value", LAYERED)
+def test_two_planes_and_two_levels_are_rounded_once(device, value, dtype):
+    """With float16 scales, as GGUF has them, and every sub-scale."""
+    torch.manual_seed(0)
+    weight = quantized(32, 256, scheme=f"{value}-g{256 if value in RUNS else 32}", scale_dtype=torch.float16)
+    weight = weight._replace(scale=column_major(torch.rand_like(weight.scale) / 64 + 2**-7))
+    if (sub_scale := weight.sub_scale) is not None:
+        weight = weight._replace(
+            sub_scale=(torch.arange(sub_scale.numel()) * 9973).view_as(sub_scale).to(sub_scale.dtype)
+        )
+    arguments = {name: moved(x, device) for name, x in weight.arguments("rhs").items()}
+    picked = torch.arange(8) * 33
+    got = lmm.mm(torch.eye(256, dtype=dtype, device=device)[picked], **arguments, out_dtype=torch.float64).cpu().T
+    torch.testing.assert_close(got, decode(*weight[1:])[:, picked], atol=0, rtol=torch.finfo(dtype).eps / 2 * 1.01)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "m"),
+    [("int3-g128", 1), ("uint5k32-g256", 1), ("int6k16-g256", 2), ("int5-g32", 96), ("uint2k16-g256", 96)],
+)
+def test_two_planes_and_two_levels_forward_and_backward(device, scheme, m):
+    weight = quantized(64, 544, scheme=scheme, scale_dtype=torch.float16)
+    strategy = "auto:x_warp_split=4" if m < 4 else None
+    check_product(device, dense(m, 544), weight, out_dtype=torch.float32, strategy=strategy)
+    turned = weight.map(torch.t)._replace(values=weight.values.T, scheme=str(lmm.Scheme.parse(scheme).transposed()))
+    check_product(device, dense(m, 64), turned, out_dtype=torch.float32)

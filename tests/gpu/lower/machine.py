@@ -40,6 +40,14 @@ def fma(dtype):
     return in_pairs
 
 
+def singles(bits):
+    return torch.from_numpy(bits.astype(np.uint32)).view(torch.float32).double()
+
+
+def to_pair(dtype):
+    return lambda high, low: bits_of(singles(high), dtype) << 16 | bits_of(singles(low), dtype)
+
+
 def e4m3_pair(x):
     low, high = (bits_of(floats(x >> shift, torch.float8_e4m3fn), torch.float16) for shift in (0, 8))
     return high << 16 | low
@@ -49,6 +57,7 @@ INSTRUCTIONS = {
     "mov.b32": lambda x: x,
     "and.b32": np.bitwise_and,
     "or.b32": np.bitwise_or,
+    "xor.b32": np.bitwise_xor,
     "shl.b32": np.left_shift,
     "shr.b32": np.right_shift,
     "mul.lo.u32": np.multiply,
@@ -56,6 +65,8 @@ INSTRUCTIONS = {
     "lop3.b32": lop3,
     "cvt.rn.f16x2.e4m3x2": e4m3_pair,
     "cvt.f32.f16": lambda x: bits_of(floats(x, torch.float16), torch.float32),
+    "fma.rn.f32": lambda a, b, c: bits_of(singles(a) * singles(b) + singles(c), torch.float32),
+    **{f"cvt.rn.{name}.f32": to_pair(dtype) for name, dtype in HALVES.items()},
     **{f"fma.rn.{name}": fma(dtype) for name, dtype in HALVES.items()},
 }
 

@@ -38,7 +38,12 @@ def blocks_per_sm(selection: Selection) -> int:
         is_lean = isinstance(weight.format, Signed) and weight.bits == 4 and selection.scaling_of(weight) == "product"
         if is_lean and device.shared_bytes > 200 * KIB:
             return cdiv(RESIDENT_WARPS * 4 // 3, selection.warps)
-        return cdiv(RESIDENT_WARPS, selection.warps)
+        wanted = cdiv(RESIDENT_WARPS, selection.warps)
+        if weight.format and (weight.format.sub or weight.word_bits < weight.bits):
+            # Fewer blocks, rather than steps so short that a second plane is read in parts of sectors.
+            step = sum(step_bytes(selection, operand) for operand in selection.operands) + 2 * KIB
+            return max(1, min(wanted, device.shared_bytes // (2 * step + 2 * KIB)))
+        return wanted
     if min(selection.block[:2]) <= THIN:
         return cdiv(RESIDENT_WARPS // 2, selection.warps)  # any more, and the partial sums outweigh the weights
     if selection.is_async and selection.dtypes.lhs in FLOAT8S and selection.warps == 4:
@@ -80,7 +85,9 @@ def resident_blocks(selection: Selection) -> int:
 
 
 def step_bytes(selection: Selection, operand: Tiled) -> int:
-    return cdiv(operand.rows * selection.depth * operand.side.bits, 8)
+    values, format = operand.rows * selection.depth, operand.side.format
+    sub_scales = cdiv(values, format.sub) * format.sub_dtype.itemsize if format and format.sub else 0
+    return cdiv(values * operand.side.bits, 8) + sub_scales
 
 
 def steps_in_flight(selection: Selection) -> int:
@@ -97,8 +104,8 @@ def shared_bytes(selection: Selection) -> int:
     loop = KIB
     for operand in selection.operands:
         beside = 0
-        if selection.scaling_of(operand.side) in ("product", "operand", "native") or len(operand.side.others) > 1:
-            for layout in filter(None, map(operand.side.others.get, ("sub_scale", "scale", "zero"))):
+        if selection.scaling_of(operand.side) in ("product", "operand", "native") or operand.side.zero:
+            for layout in filter(None, (operand.side.scale, operand.side.zero)):
                 rows, depth = (axis.covers for axis in layout.axes[-2:])
                 rows = 1 if selection.problem.gathers_rows and operand.name == "lhs" else rows or operand.rows
                 entries = cdiv(operand.rows, rows) * cdiv(selection.depth, depth or selection.depth)
