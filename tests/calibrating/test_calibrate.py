@@ -328,9 +328,17 @@ def test_a_change_that_was_merged_into_a_calibrated_weight_is_kept():
     assert report.widened == ("0",)
 
 
-def test_bits_first_shorten_the_groups_of_a_table():
-    _, report = quantized(mlp().bfloat16(), "iq4-g32", bits=5)
-    assert report.overrides == {"0": "iq4-g16", "2": "iq4-g16"} and report.bits == 5
+@pytest.mark.parametrize(("bits", "scheme"), [(5, "iq4-g16"), (5.5, "int5-g32"), (6.5, "int6-g32")])
+def test_bits_shorten_the_groups_of_a_table_and_widen_the_codes(bits, scheme):
+    _, report = quantized(mlp().bfloat16()[:1], "iq4-g32", bits=bits)
+    assert report.overrides == {"0": scheme} and report.bits == bits
+
+
+@pytest.mark.parametrize("scheme", ["int3-g32", "uint4k32-g64", "int3k16-g64"])
+def test_feedback_helps_two_planes_and_two_levels(scheme):
+    dense, x = mlp(), torch.cat(batches())
+    plain, calibrated = (quantized(dense, scheme, calibration=data)[0] for data in (None, batches()))
+    assert (calibrated(x) - dense(x)).norm() < 0.8 * (plain(x) - dense(x)).norm()
 
 
 def test_two_bits_warn_without_calibration_only(recwarn):
@@ -360,7 +368,7 @@ def test_bits_go_to_the_layers_that_bear_most_on_the_output():
 def test_bits_without_data_go_to_the_largest_errors_and_respect_overrides():
     dense = Uneven([1] * 4)
     dense.layers[2].weight.data[:, 0] = 1  # which coarsens the step of all the rest
-    _, report = quantized(dense, "uint4-channel", overrides={"*.0": "int4-channel", "*.1": None}, bits=6)
-    assert report.overrides == {"layers.2": "uint8-channel", "*.0": "int4-channel", "*.1": None}
+    _, report = quantized(dense, "uint4-channel", overrides={"*.0": "int4-channel", "*.1": None}, bits=5.5)
+    assert report.overrides == {"layers.2": "uint6-channel", "*.0": "int4-channel", "*.1": None}
     _, again = quantized(dense, "uint4-channel", overrides=report.overrides)
-    assert again.layers == report.layers and report.bits <= 6
+    assert again.layers == report.layers and report.bits <= 5.5

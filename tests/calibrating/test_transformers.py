@@ -179,7 +179,9 @@ def test_a_budget_is_kept_exports_and_can_be_passed_back(build, tmp_path):
     layers = {name: x for name, x in report.layers.items() if "layers" in name}
     count = sum(x.numel() for name, x in model.named_parameters() if name.removesuffix(".weight") in layers)
     assert 6 < report.bits == 8 * sum(x.nbytes for x in layers.values()) / count <= 7.5
-    assert {x.scheme for x in layers.values()} == {"int4-g16", "int8-channel"}
+    assert (
+        {"int5-g16", "int8-channel"} <= {x.scheme for x in layers.values()} <= {"int5-g16", "int6-g16", "int8-channel"}
+    )
     assert codes(quantized(dense, calibration=tokens(), overrides=report.overrides)[0]) == codes(model)
     lmm.export_pretrained(model, tmp_path)
     torch.testing.assert_close(logits(lmm.load_pretrained(tmp_path)), logits(model))

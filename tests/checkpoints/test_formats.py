@@ -24,6 +24,7 @@ def test_a_layer_has_its_producers_values(sample, tmp_path):
     else:
         assert torch.equal(weight.dequantize().to(expected.dtype), expected)
     assert weight.codes.is_contiguous() and weight.scale.T.is_contiguous()
+    assert (weight.scheme.format.bits == 3) == ("-3" in sample)
     assert (weight.order is not None) == ("desc-act" in sample)
     checkpoint.dense.get_submodule(LAYER).weight.data = values_of(weight).float()
     assert_close(logits(model), logits(checkpoint.dense), 1e-4)

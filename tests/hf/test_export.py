@@ -49,7 +49,7 @@ def test_a_dequantized_model_is_plain_again(make, way, tmp_path):
 @pytest.mark.parametrize(
     "scheme",
     ["int4-g32", "uint4-g16", "int2-g32", "uint2-channel", "int8-channel", "uint8-tensor", "e4m3-channel",
-     "e4m3-tensor", "e4m3-b16x32", "int4-b16x16", "nvfp4", "mxfp4", "mxfp8"],
+     "e4m3-tensor", "e4m3-b16x32", "int4-b16x16", "nvfp4", "mxfp4", "mxfp8", "int3-g32", "uint5-g16", "int6-channel"],
 )  # fmt: skip
 def test_an_export_keeps_its_codes_and_opens_in_compressed_tensors(scheme, tmp_path):
     model = llama(**SIZES).to(torch.bfloat16 if "fp" in scheme else torch.float32)  # it decodes those to bfloat16
@@ -57,8 +57,16 @@ def test_an_export_keeps_its_codes_and_opens_in_compressed_tensors(scheme, tmp_p
     lmm.export_pretrained(model, tmp_path)
     for (name, ours), theirs in zip(model.named_parameters(), lmm.load_pretrained(tmp_path).parameters(), strict=True):
         if "proj" in name:
+            assert ours.scheme.format == theirs.scheme.format
             assert torch.equal(ours.codes, theirs.codes) and torch.equal(ours.scale.float(), theirs.scale.float())
     assert_close(logits(opened_by_compressed_tensors(tmp_path)), logits(model), 0.04 if "fp" in scheme else 1e-4)
+
+
+@pytest.mark.parametrize("scheme", ["int6k16-g32", "iq4k32-channel"])
+def test_two_levels_are_exported_as_one(scheme, tmp_path):
+    lmm.quantize_model(model := llama(**SIZES), scheme, modules_to_not_convert=["lm_head"])
+    lmm.export_pretrained(model, tmp_path)
+    assert_close(logits(opened_by_compressed_tensors(tmp_path)), logits(model), 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "fused", "tied", "W8A8"])

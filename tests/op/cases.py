@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_layered_mm as lmm
+from tests.quant.reference import decode
 
 MM = torch.ops.layered.mm.default
 F64 = torch.float64
@@ -23,7 +24,11 @@ ACTIVATIONS = {
 def reference(lhs, rhs, bias=None, alpha=None, residual=None, activation=None, out_dtype=None, strategy=None, **parts):
     """The result in float64."""
     lhs, rhs = (
-        values(side, data, *(parts.get(f"{side}_{part}") for part in ("scale", "zero", "scheme")))
+        values(
+            side,
+            data,
+            *(parts.get(f"{side}_{part}") for part in ("scale", "zero", "scheme", "high_codes", "sub_scale")),
+        )
         for side, data in (("lhs", lhs), ("rhs", rhs))
     )
     y = lhs @ rhs
@@ -33,10 +38,14 @@ def reference(lhs, rhs, bias=None, alpha=None, residual=None, activation=None, o
     return y if residual is None else y + residual.double()
 
 
-def values(side, data, scale, zero, scheme):
+def values(side, data, scale, zero, scheme, high_codes=None, sub_scale=None):
     """Decodes integer codes with shifts and repeats, and none of the package's decoding."""
     if scheme is None:
         return data.double()
+    if sub_scale is not None:
+        parts = (x.mT if side == "rhs" else x for x in (data, scale, zero, high_codes, sub_scale))
+        data, scale, zero, *words = parts
+        return decode(data, scale, zero, scheme, *words).transpose(-1, -2 if side == "rhs" else -1)
     scheme = lmm.Scheme.parse(scheme)
     bits, (packed, blocks) = scheme.format.bits, _axes(side, scheme, data.dim())
     shifts = range(0, 8 * data.itemsize, bits)
@@ -79,6 +88,15 @@ def packed(side, shape, scheme, dtype=F64, store=torch.uint8):
     if scheme.startswith("uint"):
         parts[f"{side}_zero"] = (torch.rand(groups, dtype=F64) * 2**parsed.format.bits).to(dtype)
     return parts
+
+
+def _two_levels(side, rows, dtype):
+    """`uint5k32`, which has every part, over K = 64."""
+    sizes = {"": 32, "_high_codes": 8, "_sub_scale": 2}
+    parts = {name: torch.randint(256, (rows, size), dtype=torch.uint8) for name, size in sizes.items()}
+    parts["_sub_scale"] = (parts["_sub_scale"].int() * 3 & 0x0707).short()
+    parts |= {name: (torch.rand(rows, 1, dtype=F64) / size).to(dtype) for name, size in (("_scale", 64), ("_zero", 4))}
+    return {side + name: x.T if side == "rhs" else x for name, x in parts.items()} | {f"{side}_scheme": "uint5k32-g64"}
 
 
 def dense(dtype=F64, **shapes):
@@ -125,10 +143,14 @@ CASES = {
         dense(t, rhs=(2, 4, 3)) | packed("lhs", (3, 4), "int8-tensor", t), lhs_scale=torch.squeeze
     ),
     "int4_vector": lambda t: dense(t, lhs=(3, 8)) | packed("rhs", (8,), "int4-g4", t),
+    "two_levels": lambda t: _two_levels("lhs", 3, t) | _two_levels("rhs", 2, t) | {"out_dtype": t},
     "both_quantized": lambda t: (
         packed("lhs", (2, 3, 8), "uint8-channel", t) | packed("rhs", (8, 4), "uint4-g4", t) | {"out_dtype": t}
     ),
 }  # fmt: skip
+
+
+IN_FLOAT32 = ("two_levels", "both_quantized")  # with no dense operand, that is what they sum in
 
 
 def make(name, dtype=F64, device="cpu"):

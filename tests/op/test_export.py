@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import torch_layered_mm as lmm
-from tests.op.cases import MM, assert_near, reference
+from tests.op.cases import MM, assert_near, make, reference
 from torch_layered_mm.call.call import Arguments
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.pt2"))
@@ -78,7 +78,14 @@ def run_elsewhere(load, path):
 
 
 def test_the_model_uses_every_argument():
-    assert set(Model().raw_call()) == set(Arguments._fields)
+    later = {name for name in make("two_levels") if name.endswith(("high_codes", "sub_scale"))}  # in the next test
+    assert set(Model().raw_call()) | later == set(Arguments._fields)
+
+
+def test_a_stored_program_with_two_planes_and_two_levels():
+    program = torch.export.load(Path(__file__).parent / "samples" / "later" / "two_levels.pt2")
+    call = make("two_levels", torch.float32)
+    assert_near(program.module()(**{name: x for name, x in call.items() if torch.is_tensor(x)}), reference(**call))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -25,7 +25,9 @@ def leaves(*shapes, dtype=torch.float64):
 def test_the_schema():
     assert str(GATHER_MM._schema) == (
         "layered::gather_mm(Tensor lhs, Tensor rhs, Tensor ids, Tensor? bias=None, Tensor? lhs_scale=None, "
-        "Tensor? rhs_scale=None, Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, *, "
+        "Tensor? rhs_scale=None, Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, "
+        "Tensor? lhs_high_codes=None, "
+        "Tensor? rhs_high_codes=None, Tensor? lhs_sub_scale=None, Tensor? rhs_sub_scale=None, *, "
         "str? lhs_scheme=None, str? rhs_scheme=None, str? activation=None, ScalarType? out_dtype=None, "
         "str? strategy=None) -> Tensor"
     )

@@ -11,13 +11,15 @@ from torch_layered_mm.call.call import TENSORS, Arguments
 
 F32 = torch.float32
 # Between them these use every argument of the schema.
-QUICK_OPCHECK = ["transposed", "swiglu", "vector_lhs", "strategy", "int4_rhs", "both_quantized"]
+QUICK_OPCHECK = ["two_levels", "transposed", "swiglu", "vector_lhs", "strategy", "int4_rhs", "both_quantized"]
 
 
 def test_the_schema_is_the_published_one():
     assert str(MM._schema) == (
         "layered::mm(Tensor lhs, Tensor rhs, Tensor? bias=None, Tensor? lhs_scale=None, Tensor? rhs_scale=None, "
-        "Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, Tensor? residual=None, *, "
+        "Tensor? lhs_zero=None, Tensor? rhs_zero=None, Tensor? alpha=None, Tensor? residual=None, "
+        "Tensor? lhs_high_codes=None, "
+        "Tensor? rhs_high_codes=None, Tensor? lhs_sub_scale=None, Tensor? rhs_sub_scale=None, *, "
         "str? lhs_scheme=None, str? rhs_scheme=None, str? activation=None, ScalarType? out_dtype=None, "
         "str? strategy=None) -> Tensor"
     )
@@ -130,7 +132,7 @@ BAD_INPUT = {
     "no_scheme": ({"lhs_scale": ones(3, 1)}, r"lhs_scale is given without lhs_scheme; expected"),
     "no_zero": (INT4 | {"rhs_scheme": "uint4-g4"}, r"rhs_zero is missing, but rhs_scheme is uint4-g4; expected one"),
     "needless_zero": (INT4 | {"rhs_zero": ones()}, r"rhs_zero is given, but rhs_scheme is int4-g4; expected none"),
-    "scheme": (INT4 | {"rhs_scheme": "int5-g4"}, r"rhs_scheme: unknown scheme 'int5-g4'; expected"),
+    "scheme": (INT4 | {"rhs_scheme": "int7-g4"}, r"rhs_scheme: unknown scheme 'int7-g4'; expected"),
     "strategy": ({"strategy": "fastest"}, r"strategy: unknown algorithm 'fastest'; expected one of auto"),
     "strategy_option": ({"strategy": "simple:warps=3"}, r"strategy: warps is 3; expected a power of two"),
 }

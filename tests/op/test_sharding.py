@@ -9,7 +9,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 
 import torch_layered_mm as lmm
-from tests.op.cases import CASES, F64, MM, assert_near, dense, floats, make, packed, reference
+from tests.op.cases import CASES, F64, IN_FLOAT32, MM, assert_near, dense, floats, make, packed, reference
 from tests.op.ranks import run_on_ranks
 
 
@@ -93,7 +93,7 @@ def check_any_placement_is_right_in_both_passes(mesh):
             sharded = spread(call, mesh, lhs=call["lhs"].dim() - 1 - lhs, rhs=rhs)
             leaves = [sharded[key].requires_grad_() for key in wanted]
             out = MM(**sharded).full_tensor()
-            assert_near(out, expected, torch.float32 if name == "both_quantized" else F64)
+            assert_near(out, expected, torch.float32 if name in IN_FLOAT32 else F64)
             for ours, plain in zip(
                 torch.autograd.grad(out.square().sum(), leaves) if wanted else (), grads, strict=True
             ):

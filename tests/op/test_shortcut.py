@@ -42,7 +42,7 @@ def test_a_plain_call_takes_it(layer, mode):
     with mode():
         assert_near(layer_shortcut(x, layer.weight, layer.bias, "relu"), want)
         assert_near(
-            shortcut("mm", [x, layer.weight.T, layer.bias, *[None] * 6], (None, None, "relu", None, None)), want
+            shortcut("mm", [x, layer.weight.T, layer.bias, *[None] * 10], (None, None, "relu", None, None)), want
         )
 
 

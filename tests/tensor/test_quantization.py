@@ -146,7 +146,7 @@ def test_codes_run_along_k_and_scales_along_the_free_axis():
         ([1.0], "int8-tensor", {}, "x is a list"),
         (torch.ones(()), "int8-tensor", {}, "0 dimensions"),
         (torch.ones(4, 4).int(), "int8-tensor", {}, "x has dtype torch.int32"),
-        (torch.ones(4, 4), "int5-g8", {}, "unknown scheme 'int5-g8'"),
+        (torch.ones(4, 4), "int7-g8", {}, "unknown scheme 'int7-g8'"),
         (torch.ones(4, 4), None, {}, "scheme is a NoneType"),
         (torch.ones(4, 5), "int4-g8", {}, "5 values along K; expected a multiple of 2"),
         (torch.ones(4, 8), "int4-g8-mn", {"store": torch.int32}, "4 values along the free axis"),

@@ -112,11 +112,12 @@ def test_float8_parts_are_pickled(store):
 
 
 def test_a_newer_format_is_refused(monkeypatch):
-    monkeypatch.setattr("torch_layered_mm.tensor.subclass.FORMAT_VERSION", 3)
+    state = lmm.QuantizedTensor.__getstate__
+    monkeypatch.setattr(lmm.QuantizedTensor, "__getstate__", lambda x: state(x) | {"format_version": 4})
     stored = pickle.dumps(lmm.quantize(torch.ones(16), "nvfp4"))
     monkeypatch.undo()
     assert b"torch_layered_mm.tensor" not in stored
-    with pytest.raises(lmm.InvalidInputError, match="format version 3"):
+    with pytest.raises(lmm.InvalidInputError, match="format version 4"):
         pickle.loads(stored)
 
 

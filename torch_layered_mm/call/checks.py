@@ -133,8 +133,9 @@ def _misfit(part: str, tensor: Tensor, data: Tensor, scheme: Scheme, shape: list
     """The shape that a part should have had, if it has another."""
     sizes = list(shape if part in WORD_PARTS else scheme.scale_shape(shape))
     if part in WORD_PARTS:
-        sizes[scheme.packed_dim], rest = divmod(shape[scheme.packed_dim], scheme.format.per_word(data.dtype, part))
-        if _differ(rest, 0):
+        count = scheme.format.per_word(data.dtype, part)
+        sizes[scheme.packed_dim] //= count
+        if _differ(shape[scheme.packed_dim] % count, 0):
             return f"a packed extent of whole units of {scheme.format.per_unit(data.dtype)} values"
     *batch, free, along_k = sizes
     matrix = (along_k,) if data.dim() == 1 else (along_k, free) if k_dim == -2 else (free, along_k)

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_layered_mm as lmm
-from tests.op.cases import CASES, F64, MM, as_function, assert_near, dense, floats, make, packed, reference
+from tests.op.cases import CASES, F64, IN_FLOAT32, MM, as_function, assert_near, dense, floats, make, packed, reference
 from torch_layered_mm.backends import current_backend
 from torch_layered_mm.op.gradients import scale_grads
 
 # Two quantized operands are summed in float32, which is too coarse for finite differences.
-IN_FLOAT64 = [name for name in CASES if name != "both_quantized"]
+IN_FLOAT64 = [name for name in CASES if name not in IN_FLOAT32]
 
 
 def dense_names(call):

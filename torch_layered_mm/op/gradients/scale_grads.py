@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...call.call import PART_ARGUMENTS
 from ...errors import UnavailableError
 from ...quant.dtypes import FLOATS, wide
 from ...quant.operand import Operand
@@ -20,8 +19,7 @@ from ...quant.windows import whole
 from ..library import library
 from .value_grads import values_grad
 
-_PARTS = tuple(PART_ARGUMENTS["lhs"])  # that follow each operand's data in the schema
-_OPTIONAL = ", ".join(f"Tensor? {{0}}{part}" for part in _PARTS)
+_FIRST, _LAST = ("scale", "zero"), ("high_codes", "sub_scale")  # of each operand, before and after the strings
 GRAD_SLAB = 1 << 22  # values; enough to fill a GPU, where the CPU path's slab is sized for a cache
 
 
@@ -34,18 +32,20 @@ def scale_grads(grad: Tensor, operand: Operand, other: Operand, strategy: str | 
         if other.data.dtype not in FLOATS:
             other = Operand(other.data.to(wide(grad.dtype)))
         grad = grad.to(other.data.dtype)
-    tensors = (x for side in (operand, other) for x in (side.data, *map(side.others.get, _PARTS)))
-    return _FirstOrder.apply(grad, *tensors, operand.scheme_text, other.scheme_text, strategy)
+    sides = operand, other
+    first = (x for side in sides for x in (side.data, *map(side.others.get, _FIRST)))
+    last = (x for side in sides for x in map(side.others.get, _LAST))
+    return _FirstOrder.apply(grad, *first, operand.scheme_text, other.scheme_text, strategy, *last)
 
 
 def nested(grad: Tensor, *arguments: Any) -> tuple[Tensor, Operand, Operand, str | None]:
     """The arguments of `scale_grads`, from those of its operator."""
-    *tensors, scheme, other_scheme, strategy = arguments
+    own, other, (scheme, other_scheme, strategy), last = arguments[:3], arguments[3:6], arguments[6:9], arguments[9:]
 
     def operand(text: str | None, data: Tensor, *others: Tensor | None) -> Operand:
-        return Operand(data, text, {name: x for name, x in zip(_PARTS, others, strict=False) if x is not None})
+        return Operand(data, text, {name: x for name, x in zip(_FIRST + _LAST, others, strict=False) if x is not None})
 
-    return grad, operand(scheme, *tensors), operand(other_scheme, *tensors[1 + len(_PARTS) :]), strategy
+    return grad, operand(scheme, *own, *last[:2]), operand(other_scheme, *other, *last[2:]), strategy
 
 
 def _by_slabs(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -100,8 +100,9 @@ def _empty(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 library.define(
-    f"_scale_grads(Tensor grad, Tensor codes, {_OPTIONAL.format('')}, Tensor other, {_OPTIONAL.format('other_')}, "
-    "str scheme, str? other_scheme, str? strategy) -> (Tensor, Tensor)",
+    "_scale_grads(Tensor grad, Tensor codes, Tensor scale, Tensor? zero, Tensor other, Tensor? other_scale, "
+    "Tensor? other_zero, str scheme, str? other_scheme, str? strategy, Tensor? high_codes=None, "
+    "Tensor? sub_scale=None, Tensor? other_high_codes=None, Tensor? other_sub_scale=None) -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 library.impl("_scale_grads", _by_slabs, "CompositeExplicitAutograd")
