@@ -7,10 +7,12 @@ from typing import Any
 
 import llama_cpp
 import torch
+from transformers import AutoTokenizer
 
 import torch_layered_mm as lmm
 from benchmarks.cpu import generating, llama, model
 from benchmarks.cpu.generating import LONG_PROMPT, NEW_TOKENS, PEER
+from benchmarks.quality import MODEL
 
 COMPARED = 48  # tokens
 WAYS = {
@@ -33,9 +35,9 @@ def measure() -> dict[str, Any]:
             loaded = lmm.load_pretrained(path, dtype=dtype)
             lmm.quantize_model(loaded, None, strategy=strategy)
             field[name], sizes[name] = generating.generator(loaded), loaded.get_memory_footprint()
-    texts = {
-        name: run(model.tokens()[:, : model.PROMPT], COMPARED).flatten()[-COMPARED:] for name, run in field.items()
-    }
+    chat, tokenizer = [{"role": "user", "content": "What is a matrix?"}], AutoTokenizer.from_pretrained(MODEL)
+    question = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    texts = {name: run(question, COMPARED).flatten()[-COMPARED:] for name, run in field.items()}
     new, prompt = generating.speeds(field, 8, NEW_TOKENS, 7), generating.speeds(field, LONG_PROMPT, 1, 7)
     return {
         name: {

@@ -85,6 +85,13 @@ def test_experts_of_two_types_and_a_quantized_router(up, tmp_path):
     assert_close(logits(model), logits(dense), 1e-4)
 
 
+@pytest.mark.usefixtures("ieee_layers")
+def test_a_type_without_a_kernel_says_how_much_it_grows(tmp_path):
+    path = write(dense := tiny(), tmp_path / "m.gguf", kinds={"ffn_up": "TQ1_0"})
+    with pytest.warns(UserWarning, match=r"has 0.0138 MB of TQ1_0, which take 0.0169 MB"):
+        assert_close(logits(lmm.load_pretrained(path)), logits(dense), 1e-4)
+
+
 def test_every_way_to_name_a_split_file(tmp_path):
     dense = tiny(tie_word_embeddings=False)
     write(dense, tmp_path / "m.gguf", split_max_tensors=5)

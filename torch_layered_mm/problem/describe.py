@@ -53,7 +53,7 @@ def _gathered(lhs: Operand, ids: Tensor) -> OperandLayout:
         return Layout(part.dtype, (WHOLE, Axis(share or 1, width if share else 0), along_k))
 
     others = {name: layout(name, part) for name, part in lhs.others.items()}
-    return OperandLayout(layout("codes", data), others, scheme and scheme.format)
+    return OperandLayout(layout("codes", data), others, scheme.format if scheme else None)
 
 
 def outer_sums(lhs: Tensor, rhs: Tensor, experts: int, out_dtype: torch.dtype) -> Problem:

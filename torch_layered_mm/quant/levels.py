@@ -75,8 +75,8 @@ def in_one_level(parts: Parts) -> Parts:
         assert format.unit is not None
         codes, step = format.decode(codes, dim, torch.float16).div_(format.unit).to(torch.int8), step * format.unit
     elif offset is not None:
-        along_last = (x.movedim(dim, -1) for x in (codes, step, offset))
-        codes, step, zero = (x.movedim(-1, dim) for x in zero_points(*along_last, step.dtype))  # type: ignore[call-arg]
+        along_last = zero_points(codes.movedim(dim, -1), step.movedim(dim, -1), offset.movedim(dim, -1), step.dtype)
+        codes, step, zero = (x.movedim(-1, dim) for x in along_last)
     value = "int8" if format.table else f"{'u' * format.has_zero}int{format.bits}"
     plain = Scheme(value, scheme.by_sub_blocks().block, scheme.mn)
     planes = plain.format.pack(codes, dim, store)

@@ -42,7 +42,7 @@ def packed_bytes(files: GgufFiles, place: Place, config: Any, dtype: torch.dtype
     if not kinds or not KINDS.keys() >= {*kinds} or layout.values or layout.otherwise:
         return None
     with torch.device("cpu"):  # transformers builds the model with meta as the default
-        if (size := _bytes_a_value(kinds, dtype)) is None:
+        if (size := bytes_a_value(kinds, dtype)) is None:
             return None
         factor = _factor(files, place, None)
         has_order = _order(layout.columns, config, place.shape[-1]) is not None
@@ -51,7 +51,7 @@ def packed_bytes(files: GgufFiles, place: Place, config: Any, dtype: torch.dtype
 
 
 @functools.cache
-def _bytes_a_value(kinds: tuple[str, ...], dtype: torch.dtype) -> float | None:
+def bytes_a_value(kinds: tuple[str, ...], dtype: torch.dtype) -> float | None:
     """Rows of different types are widened to one scheme, if there is one."""
     values = math.lcm(*(KINDS[kind].values for kind in kinds))
     rows = (torch.zeros(1, values // KINDS[kind].values * KINDS[kind].size, dtype=torch.uint8) for kind in kinds)

@@ -1,18 +1,21 @@
 """What a GGUF file holds for a model."""
 
 import functools
+import math
 import warnings
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import nn
 
 from ....checkpoints.gguf.files import GgufFiles
+from ....checkpoints.gguf.lattices import LATTICES
 from ..reading import Lazy, Reading, StoredWeight, check_shape, takes_packed
 from .architectures import architecture_of
 from .layouts import Shape
 from .places import Places
-from .tensors import packed_bytes, read_place
+from .tensors import bytes_a_value, packed_bytes, read_place
 
 
 def read(files: GgufFiles, model: Any) -> Reading:
@@ -33,6 +36,7 @@ def read(files: GgufFiles, model: Any) -> Reading:
         names = [piece.name for piece in place.pieces]
         reading.weights.append(StoredWeight([key], weight, nbytes, f"{files.where(names)}: tensor {(*names, key)[0]}"))
     places.refuse_the_rest(type(model).__name__)
+    _warn_of_growth(files)
     if heads:
         warnings.warn(
             f"{files.where()} has layers that follow the pooling, which {type(model).__name__} doesn't run. Apply "
@@ -40,6 +44,23 @@ def read(files: GgufFiles, model: Any) -> Reading:
             stacklevel=2,
         )
     return reading
+
+
+def _warn_of_growth(files: GgufFiles) -> None:
+    """Types without a kernel are widened. The ternary ones that have two bits already are not."""
+    counts = Counter[str]()
+    for entry in files.entries.values():
+        counts[entry.dtype] += math.prod(entry.shape)
+    kinds = sorted(counts.keys() & LATTICES.keys())
+    stored = sum(counts[kind] * LATTICES[kind].size / LATTICES[kind].values for kind in kinds)
+    with torch.device("cpu"):  # transformers builds the model with meta as the default
+        loaded = sum(counts[kind] * (bytes_a_value((kind,), torch.float32) or 0) for kind in kinds)
+    if loaded > stored:
+        warnings.warn(
+            f"{files.where()} has {stored / 1e6:.3g} MB of {', '.join(kinds)}, which take {loaded / 1e6:.3g} MB when "
+            "they are loaded, with the same values",
+            stacklevel=3,
+        )
 
 
 def _heads(files: GgufFiles, names: tuple[str, ...], width: int) -> dict[str, Shape]:
