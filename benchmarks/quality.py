@@ -35,7 +35,8 @@ WINDOW = 512
 CALIBRATED = ("iq4-g32+self", "iq4-g32+self+5.5", "iq4-g32+self+6.0", "iq4-g32+self+6.5", "int4-g32+self")
 SEARCHED = ("iq4-g32", "nvfp4", "nf4-g64", "uint4-g32", "int4-g32", "uint4-g128", "int4-g128")
 OTHERS = (
-    "mxfp4", "int3-g32", "int3-g32+self", "int5-g32", "int6-g32", "int8-g32", "int8-channel", "int8-channel+inputs", "e4m3-channel", "e4m3-channel+inputs", "mxfp8",
+    "mxfp4", "int3-g32", "int3-g32+self", "int5-g32", "int6-g32",
+    "int8-g32", "int8-channel", "int8-channel+inputs", "e4m3-channel", "e4m3-channel+inputs", "mxfp8",
     "uint2-g32", "uint2-g32+self",
 )  # fmt: skip
 LLAMA_CPP = ("Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M")

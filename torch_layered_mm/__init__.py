@@ -1,6 +1,6 @@
 """One matmul operator, `torch.ops.layered.mm`, for dense and quantized operands. Importing the package registers it."""
 
-from . import checkpoints, wrappers  # noqa: F401
+from . import checkpoints, exporting, native, wrappers  # noqa: F401
 from .backends import backend
 from .call.strategy import Strategy
 from .errors import InvalidConfigError, InvalidInputError, LayeredError, LineSizeError, UnavailableError

@@ -154,6 +154,11 @@ def is_aot_compiling() -> bool:
     return virtualized is not None and virtualized.V.aot_compilation is True
 
 
+def is_in_onnx_export() -> bool:
+    """Whether `torch.onnx.export` is tracing. It needn't be imported to ask."""
+    return "torch.onnx" in sys.modules and is_tracing() and torch.onnx.is_in_onnx_export()
+
+
 def swap_in_place(first: Any, second: Any) -> None:
     """`torch.utils.swap_tensors`, which would refuse a tensor that has a view, or that a compiled graph has seen."""
     _swap_impl(first, second)
@@ -198,14 +203,35 @@ def is_tracing() -> bool:
     return torch.compiler.is_compiling() or (_HAS_CONTEXT and torch._guards.TracingContext.try_get() is not None)
 
 
+LOWERINGS = "torch._inductor.lowering"
+
+
+def lower_with(operator: Any, lower: Callable[..., Any]) -> None:
+    """Gives Inductor a lowering. Where that returns None, the graph calls the operator, as it would without one."""
+    lowering = sys.modules[LOWERINGS]
+    lowering.make_fallback(operator, warn=False)
+    fallback = lowering.lowerings[operator]
+
+    def lowered(*args: Any, **kwargs: Any) -> Any:
+        result = lower(*args, **kwargs)
+        return fallback(*args, **kwargs) if result is None else result
+
+    lowering.lowerings[operator] = lowered
+
+
 COLLECTIVES = "torch.distributed._functional_collectives"
 
 # Looked up on use, since most are slow to import, and import Triton.
 _BACKEND, _SHARDING, _DTENSOR = 'backend="layered"', "DTensor", "torch.distributed.tensor"
+_NATIVE = "calling a kernel from a compiled graph"
 LAZY = {
     "Inductor": ("torch:_TorchCompileInductorWrapper", _BACKEND),
     "CustomGraphPass": ("torch._inductor.custom_graph_pass:CustomGraphPass", _BACKEND),
     "inductor_config": ("torch._inductor:config", _BACKEND),
+    "inductor_ir": ("torch._inductor.ir", _NATIVE),
+    "inductor_state": ("torch._inductor.virtualized:V", _NATIVE),
+    "as_expressions": ("torch._inductor.utils:convert_shape_to_inductor", _NATIVE),
+    "without_modes": ("torch.utils._python_dispatch:_disable_current_modes", _NATIVE),
     "FunctionalTensorMode": ("torch._subclasses.functional_tensor:FunctionalTensorMode", "AOTInductor"),
     "RuntimeSchemaInfo": (f"{_DTENSOR}._op_schema:RuntimeSchemaInfo", _SHARDING),
     "expand_to_full_mesh_op_strategy": (f"{_DTENSOR}._ops.utils:expand_to_full_mesh_op_strategy", _SHARDING),

@@ -17,6 +17,14 @@ def test_explain(capsys):
     assert "l4: 58 multiprocessors" in capsys.readouterr().out
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="about a machine without a GPU")
+@pytest.mark.parametrize("arguments", [["explain", "1x4096x4096", "--scheme", "int4-g32"], ["doctor", "--no-checks"]])
+def test_a_command_speaks_of_this_machine(capsys, arguments):
+    assert main(arguments) == 0
+    text = capsys.readouterr().out
+    assert "kernel" in text and "h100" not in text and "shared memory" not in text
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -68,6 +68,8 @@ def _block(device: torch.device) -> list[bool]:
         print(f"\n{scheme or 'dense'}: {_memory(report)}")
         for mode, model in (("eager", block), ("compiled", torch.compile(block, fullgraph=True))):
             matches.append(_compare(mode, model(x), want, WITH_INT16 if scheme else 1e-5))
+    if device.type == "cuda":
+        return matches + _kernels("its first layer", original.qkv.weight) + _cpu_kernels()
     return matches + _cpu_kernels() + _kernels("its first layer", original.qkv.weight)
 
 
@@ -144,9 +146,9 @@ def _kernels(title: str, weight: Tensor) -> list[bool]:
     try:
         host = kernel_host()
     except UnavailableError as error:
-        print(f"\nThe kernels can't run here: {error}")
+        print(f"\nThe GPU kernels can't run here: {error}")
         return []
-    print(f"\nThe Triton kernels on {host.device.name}, for {title} in bfloat16, against float64:")
+    print(f"\nThe GPU kernels on {host.device.name}, for {title} in bfloat16, against float64:")
     dense = weight.detach().to(host.torch_device, torch.bfloat16)
     packed, matches = quantize(dense, SCHEME), []
     for name, operand, values in (("dense", dense, dense), (SCHEME, packed, packed.to(torch.float64).dequantize())):  # type: ignore[attr-defined]
@@ -155,7 +157,8 @@ def _kernels(title: str, weight: Tensor) -> list[bool]:
             with backend(host.backend):
                 got = torch.ops.layered.mm(x, operand.T)
             matches.append(_compare(f"{name}, M = {m}", got, x.double() @ values.double().T, 2**-7))
-    print(f"\nThe plan for {SCHEME} at M = 1:\n{explain(x[:1], packed.T, gpu=None if x.is_cuda else 'h100')}")
+    plan = explain(x[:1], packed.T, gpu=None if x.is_cuda else "cpu")
+    print(f"\nThis machine's plan for {SCHEME} at M = 1:\n{plan}")
     return matches
 
 

@@ -51,6 +51,7 @@ CPU_CHECKS = [  # each multiplicand and decoder, on few rows and on a panel
     Case(19, 80, 576, scheme="uint4-g32", lhs_scheme="int8-channel"),
     Case(2, 80, 576, torch.float32, scheme="nf4-g64"),
     Case(2, 80, 576),
+    Case(1, 80, 512, scheme="uint5k32-g256"),
     Case(1, 80, 576, scheme="int4-g128", batch=5, top_k=2),
 ]
 
@@ -64,40 +65,46 @@ def run(options: argparse.Namespace) -> int:
         f"torch_layered_mm {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )
     print(", ".join(f"{name} {_version(name)}" for name in ("torch", "triton", "llvmlite", "numpy", "transformers")))
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    print(f"C compiler, which Triton needs on a GPU: {compiler or 'none found'}")
-    print(f"backend: {current_backend()}; tuning tables: {table.user_folder()}")
-    cpu_failures = _check_cpu(options.no_checks)
+    print(f"backend: {current_backend()}")
+    parts = (_check_gpu, _check_cpu) if torch.cuda.is_available() else (_check_cpu, _check_gpu)
+    return int(sum(check(options.no_checks) for check in parts) > 0)
+
+
+def _check_gpu(skip: bool) -> int:
+    """Prints what runs the Triton kernels, and gives the number of checks that failed."""
     try:
         host = kernel_host()
     except UnavailableError as error:
-        print(f"only the CPU path can run: {error}")
-        return int(torch.cuda.is_available() or cpu_failures > 0)
-    card = torch.cuda.get_device_name() if host.torch_device.type == "cuda" else "none"
-    name, _, arch, count, _, shared, _ = dataclasses.astuple(host.device)
-    print(f"GPU: {card}\nthe planner sees {name}: architecture {arch}, {count} SMs, {shared} bytes of shared memory")
-    print("\ngated off:")
-    for line in _gated(host.device):
-        print(f"  {line}")
-    if options.no_checks:
+        print(f"\nGPU: only the CPU path can run: {error}")
+        return int(torch.cuda.is_available())
+    has_card = host.backend != "interpreter"
+    print(f"\nGPU: {torch.cuda.get_device_name() if host.torch_device.type == 'cuda' else 'none'}")
+    if has_card:
+        name, _, arch, count, _, shared, _ = dataclasses.astuple(host.device)
+        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+        print(f"the planner sees {name}: architecture {arch}, {count} SMs, {shared} bytes of shared memory")
+        print(f"C compiler, which Triton needs: {compiler or 'none found'}; tuning tables: {table.user_folder()}")
+        print("turned off:", *_gated(host.device), sep="\n  ")
+    if skip:
         return 0
-
-    print(f"\nexact results on {host.device.name}:")
+    print(f"exact results on {host.device.name}:" if has_card else "its kernels in Triton's interpreter:", flush=True)
     failures = 0
     for case, strategy in CHECKS:
         verdict = _verdict(case, strategy, host.backend, host.torch_device)
         failures += verdict.startswith("FAILED")
-        print(f"  {case} [{strategy or 'auto'}]: {verdict}", flush=True)
-    print(f"{failures} of {len(CHECKS)} checks failed")
-    return int(failures + cpu_failures > 0)
+        if has_card or verdict.startswith("FAILED"):
+            print(f"  {case} [{strategy or 'auto'}]: {verdict}", flush=True)
+    print(f"  {failures} of {len(CHECKS)} checks failed")
+    return failures
 
 
 def _check_cpu(skip: bool) -> int:
     """Prints what runs CPU tensors, and gives the number of checks that failed."""
     if not (processor := host_processor()).instruction_sets:
-        print(f"CPU: PyTorch operations serve, since {processor.objection}")
+        print(f"\nCPU: products run on PyTorch's operations, since {processor.objection}")
         return 0
-    print(f"CPU: {processor.name}, with the {processor.instruction_sets[0]} kernels")
+    threads = torch.get_num_threads()
+    print(f"\nCPU: {processor.name}, with the {processor.instruction_sets[0]} kernels on {threads} thread(s)")
     verdicts = {case: _verdict(case, None, "auto", torch.device("cpu")) for case in (() if skip else CPU_CHECKS)}
     for case, verdict in verdicts.items():
         print(f"  {case}: {verdict}", flush=True)
@@ -115,7 +122,7 @@ def _gated(device: Device) -> Iterator[str]:
     if not device.capabilities.has_descriptors:
         yield "tma and specialized: they need sm90 or later"
     if not device.capabilities.has_inline_ptx:
-        yield "inline PTX decoders: they need sm80 or later, so their plain Triton twins serve"
+        yield "inline PTX decoders: they need sm80 or later, so plain Triton decodes"
     for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.int8):
         if not device.multiplies(dtype):
             yield f"matrix instructions for {dtype}: the device has none, so operands are widened"

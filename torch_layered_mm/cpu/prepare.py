@@ -71,6 +71,18 @@ def prepare(signature: Signature) -> Run:
     return with_scales_in_rows if call.ids is None and _LHS_SCALE in signature.with_rows else program
 
 
+def bare_program(signature: Signature) -> Program | None:
+    """The kernel that takes a call's own tensors, if any does. It is right beyond its `counts` too, only slower."""
+    checked = check(call := signature.call(signature.stand_ins(_ROWS)))
+    try:
+        plan = planner.plan(call, checked, signature.machine)
+    except planner.NoKernelError:
+        return None
+    if plan.transposed or plan.decodes_lhs or (call.ids is not None and not signature.with_rows):
+        return None
+    return _program(signature, plan, checked, _give_up)
+
+
 def _give_up(tensors: Sequence[Any]) -> Tensor:
     raise planner.NoKernelError
 

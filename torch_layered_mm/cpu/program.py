@@ -72,6 +72,11 @@ class Program:
         status = entry(self._pack(*addresses, _data_ptr(out), count * self.rows_each, threads.lost) + self.constants)
         return self._recompute_nonfinite(out, status, tensors) if status else out
 
+    def run(self, count: int, addresses: Sequence[int]) -> bool:
+        """On the addresses of the slots' tensors and of the output. Whether that is complete."""
+        entry = self._entries.get(count if count <= DIRECT_ROWS else PANEL) or self.entry(count)
+        return bool(entry and not entry(self._pack(*addresses, count * self.rows_each, threads.lost) + self.constants))
+
     def _recompute_nonfinite(self, out: Tensor, status: int, tensors: Sequence[Any]) -> Tensor:
         if status & NO_MEMORY:
             raise MemoryError(f"no memory for the kernel's copy of the rows of lhs, of shape {tuple(tensors[0].shape)}")

@@ -10,7 +10,7 @@ from ..errors import InvalidInputError
 from ..op.front import gather_mm, mm
 from ..op.shortcut import shortcut
 from ..tensor import QuantizedTensor
-from .linear import quantized_input
+from .linear import on_quantized_input
 from .precision import layer_strategy
 
 _ABSENT = [None] * (len(GROUPED_TENSORS) - 4)
@@ -79,11 +79,13 @@ def _activated(module: Any, sums: Tensor) -> Tensor:
 def _project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
     weight, options = getattr(module, name), options_of(module)
     bias, strategy = getattr(module, f"{name}_bias") if module.has_bias else None, options.get("strategy")
-    if "activation_scheme" in options and isinstance(weight, QuantizedTensor):
-        x = quantized_input(x, options["activation_scheme"])
-    else:
-        strategy = layer_strategy(x, weight, strategy)
-    if module.is_transposed:
-        return gather_mm(x, weight, ids, bias, strategy=strategy)
-    result = shortcut("gather_mm", [x, weight, ids, bias, *_ABSENT], (None, None, None, None, strategy), True)
-    return gather_mm(x, weight.mT, ids, bias, strategy=strategy) if result is None else result
+    is_rounded = "activation_scheme" in options and isinstance(weight, QuantizedTensor)
+    strategy = strategy if is_rounded else layer_strategy(x, weight, strategy)
+
+    def product(rows: Tensor) -> Tensor:
+        if module.is_transposed:
+            return gather_mm(rows, weight, ids, bias, strategy=strategy)
+        result = shortcut("gather_mm", [rows, weight, ids, bias, *_ABSENT], (None, None, None, None, strategy), True)
+        return gather_mm(rows, weight.mT, ids, bias, strategy=strategy) if result is None else result
+
+    return on_quantized_input(product, x, options["activation_scheme"], module.training) if is_rounded else product(x)

@@ -1,5 +1,6 @@
 """`Linear`: `nn.Linear` on the operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ..tensor import QuantizedTensor
 from ..tensor.products import linear
 from ..tensor.quantization import quantize_input
 from ..tensor.stored import load_parts
+from ..torch_private import is_exporting
 from .libraries import is_conv1d, rebind_forward
 from .precision import layer_strategy
 
@@ -63,9 +65,11 @@ class Linear(nn.Linear):
         strategy = self.strategy if scheme else layer_strategy(input, weight, self.strategy)  # one rounding is enough
         if (result := layer_shortcut(input, weight, bias, self.activation, strategy, scheme)) is not None:
             return result
-        if scheme is not None:
-            input = quantized_input(input, scheme)
-        return linear(input, weight, bias, self.activation, strategy)
+        if scheme is None:
+            return linear(input, weight, bias, self.activation, strategy)
+        return on_quantized_input(
+            lambda rows: linear(rows, weight, bias, self.activation, strategy), input, scheme, self.training
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """It also takes what `save_pretrained` wrote, which is how `Trainer` resumes."""
@@ -104,15 +108,39 @@ def checked_options(
     }
 
 
-def quantized_input(x: Tensor, scheme: str) -> Tensor:
+def on_quantized_input(product: Callable[[Tensor], Tensor], x: Tensor, scheme: str, is_training: bool) -> Tensor:
+    """The product of x, rounded to a scheme. The gradient passes straight through the rounding."""
     if x.dim() == 0 or isinstance(x, QuantizedTensor):
         raise InvalidInputError(
             "input is a number or is quantized; a layer with an activation_scheme expects dense rows"
         )
     quantized = quantize_input(x, scheme)
-    if torch.is_grad_enabled() and x.requires_grad:  # the gradient passes straight through the rounding
-        return quantized.dequantize() + (x - x.detach())
-    return quantized
+    if not (torch.is_grad_enabled() and x.requires_grad) or (is_exporting() and not is_training):
+        return product(quantized)
+    differentiable = product(quantized.dequantize() + (x - x.detach()))
+    if is_training or not torch.compiler.is_compiling():
+        return differentiable
+    with torch.no_grad():
+        value = product(quantized)
+    return _WithGradientOf.apply(value, differentiable)
+
+
+class _WithGradientOf(torch.autograd.Function):
+    """The first tensor, with the second's gradient. A compiler then drops the product that gave the second."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Tensor, differentiable: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
 
 
 def is_linear(module: nn.Module) -> bool:

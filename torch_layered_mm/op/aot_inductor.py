@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
 from ..quant.dtypes import dtype_name
 from .library import GATHER_MM, GROUPED_SCHEMA, MM, SCHEMA, library
 
@@ -20,11 +19,12 @@ def _by_name(operator: Any, *tensors: Any, out_dtype: str, **options: Any) -> Te
     return operator(*tensors, out_dtype=getattr(torch, out_dtype), **options)
 
 
-def _functionalize(twin: str, mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    if kwargs.get("out_dtype") is not None and torch_private.is_aot_compiling():
-        operator = getattr(torch.ops.layered, twin).default
-        kwargs = kwargs | {"out_dtype": dtype_name(kwargs["out_dtype"])}
-    return mode.__torch_dispatch__(operator, types, args, kwargs)
+def with_dtype_name(operator: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The call that a package may hold in place of this one."""
+    if kwargs.get("out_dtype") is None or torch.__version__ >= "2.14":  # a TorchVersion, which compares as a version
+        return operator, kwargs
+    twin = getattr(torch.ops.layered, f"_{operator.overloadpacket.__name__}_by_dtype_name").default
+    return twin, kwargs | {"out_dtype": dtype_name(kwargs["out_dtype"])}
 
 
 def _register(operator: Any, schema: str) -> None:
@@ -32,9 +32,6 @@ def _register(operator: Any, schema: str) -> None:
     twin = library.define("_" + schema.replace("mm(", "mm_by_dtype_name(").replace("ScalarType?", "str?"), tags=MM.tags)
     library.impl(twin, functools.partial(_by_name, operator), "CompositeExplicitAutograd")
     torch.library.register_fake(f"layered::{twin}", functools.partial(_by_name, operator), lib=library)
-    if torch.__version__ < "2.14":  # a TorchVersion, which compares as a version
-        rule = functools.partial(_functionalize, twin)
-        torch.library.register_torch_dispatch(operator, torch_private.FunctionalTensorMode, rule, lib=library)
 
 
 _register(MM, SCHEMA)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..integers import cdiv
+from ..torch_private import is_in_onnx_export
+from . import portable
 from .part_table import PARTS
 from .scales import as_stored, decode_scale, sub_factors
 from .scheme import Scheme
@@ -27,6 +29,10 @@ class Operand(NamedTuple):
     @property
     def is_dense(self) -> bool:
         return self.scheme_text is None
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        return {"codes": self.data, **self.others}
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Operand":
         return Operand(function(self.data), self.scheme_text, {name: function(x) for name, x in self.others.items()})
@@ -76,8 +82,10 @@ class Operand(NamedTuple):
         """The values as a new tensor, computed in `dtype`: of the whole operand, or of any window of it."""
         scheme = self.scheme
         assert scheme is not None
+        if is_in_onnx_export():
+            return portable.dequantize(self.parts, scheme, dtype)[window or ...]
         window = window or whole(self.shape)
-        values = _decode_codes({"codes": self.data, **self.others}, scheme, dtype, window)
+        values = _decode_codes(self.parts, scheme, dtype, window)
         if values.numel() == 0:
             return values
         runs, offsets = Runs(window, scheme.blocks(self.data.dim())), None

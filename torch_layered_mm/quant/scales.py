@@ -29,6 +29,8 @@ def _round_float_up(wanted: Tensor, dtype: torch.dtype) -> Tensor:
     # The narrow types need their subnormals. Those of the wide ones may be flushed to zero, and are left out.
     floor = info.tiny * info.eps if info.tiny > 1e-30 else max(info.tiny, torch.finfo(wanted.dtype).tiny)
     wanted = wanted.clamp(min=floor)
+    if wanted.dtype == dtype:
+        return wanted
     scale = wanted.to(dtype)
     return (scale.view(_BITS[dtype.itemsize]) + (scale.to(wanted.dtype) < wanted)).view(dtype)
 

@@ -33,6 +33,7 @@ library.define(
     "_wrap(Tensor codes, Tensor scale, Tensor? zero, Tensor? global_scale, Tensor? order, str scheme, int k_dim, "
     "ScalarType dtype, SymInt[] shape, Tensor? high_codes=None, Tensor? sub_scale=None) -> Tensor"
 )
+BY_ROWS: dict[str, Any] = {"check": False, "global_for_each_row": True}
 _WRAPPED = ("codes", "scale", "zero", "global_scale", "order")
 _WRAPPED_LAST = ("high_codes", "sub_scale")
 
@@ -125,19 +126,19 @@ def quantize_weight(name: str, weight: Tensor, recipe: Recipe) -> QuantizedTenso
     return wrap(parts, weight.dtype)
 
 
-def _recipe(x: Tensor, scheme: str, check: bool, store: torch.dtype | None = None, **options: Any) -> Recipe:
+def recipe_of(x: Tensor, scheme: str, check: bool, store: torch.dtype | None = None, **options: Any) -> Recipe:
     return Recipe(Scheme.parse(scheme), store or torch.uint8, merges_rows=not check, **options).checked_for(x)
 
 
 def _real(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
     check_storage("x", x)
-    recipe = _recipe(x, scheme, check, **options)
+    recipe = recipe_of(x, scheme, check, **options)
     encoded = (None if check or recipe.search else _by_kernel(x, recipe)) or encode(x, recipe)
     return list((checked_finite("x", x, encoded) if check else encoded).tensors.values())
 
 
 def _fake(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> list[Tensor]:
-    return list(allocate(x, _recipe(x, scheme, check, **options)).tensors.values())
+    return list(allocate(x, recipe_of(x, scheme, check, **options)).tensors.values())
 
 
 def _by_kernel(x: Tensor, recipe: Recipe) -> Parts | None:
@@ -163,11 +164,7 @@ def checked_finite(name: str, x: Tensor, encoded: Parts) -> Parts:
 
 
 library.impl("_wrap", _wrap, "CompositeImplicitAutograd")
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "quantize": {},
-    "_quantize_by_rows": {"check": False, "global_for_each_row": True},
-}
-for _name, _options in _OPTIONS.items():
+for _name, _options in (("quantize", {}), ("_quantize_by_rows", BY_ROWS)):
     library.impl(_name, functools.partial(_real, **_options), "CompositeExplicitAutograd")
     library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
     refuse_nested(library, _name)

@@ -1,6 +1,7 @@
 """A checkpoint of our own, whose table restores the layers."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,8 @@ def read(files: Files, model: Any) -> Reading:
             )
         if keys:
             reading.weights.append(weight)
+        else:
+            warnings.warn(f"{type(model).__name__} has no use for {name}", stacklevel=2)
     return reading
 
 

@@ -1,0 +1,108 @@
+"""Decoding by arithmetic and look-ups alone, for ONNX, which can't read a tensor's bytes as another dtype.
+
+Every tensor here is laid out as (*batch, free, K).
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..errors import UnavailableError
+from .constants import constant
+from .formats import Float, Format, Signed
+from .scales import SCALE_KINDS, sub_bits
+from .scheme import Scheme
+
+Tensors = Mapping[str, Tensor]  # an operand's parts, by their names
+
+
+def dequantize(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+    values, blocks = numbers(parts, scheme, dtype), finest(scheme).blocks(parts["codes"].dim())
+    step, zero, offset = (x if x is None else spread(x, blocks, values.shape) for x in factors(parts, scheme, dtype))
+    values = (values if zero is None else values - zero) * step
+    return values if offset is None else values - offset
+
+
+def finest(scheme: Scheme) -> Scheme:
+    """With the blocks that `factors` has an element for."""
+    return scheme.by_sub_blocks() if scheme.format.sub else scheme
+
+
+def numbers(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+    """What each code stands for."""
+    format, dim = scheme.format, scheme.packed_dim
+    if isinstance(format, Float) and parts["codes"].dtype == format.dtype:
+        return parts["codes"].to(dtype)
+    codes, *high = (_fields(parts[plane], bits, dim) for plane, bits in format.planes.items())
+    codes = codes + high[0] * 2 ** format.planes["codes"] if high else codes
+    if not format.is_integer:
+        return _look_up(format.table or _float8_values(format), codes, dtype)
+    sign = 2 ** (format.bits - 1)
+    return ((codes ^ sign) - sign if isinstance(format, Signed) else codes).to(dtype)
+
+
+def factors(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The step, the zero and the offset, where value = (number - zero) * step - offset."""
+    scale, zero = parts["scale"], parts["zero"].to(dtype) if "zero" in parts else None
+    if SCALE_KINDS[scale.dtype].is_power_of_two:
+        scale = _look_up((*(2.0 ** (byte - 127) for byte in range(255)), math.nan), _fields(scale, 8, -1), dtype)
+    if not scheme.format.sub:
+        return scale.to(dtype), zero, None
+    sub, rank = parts["sub_scale"], scale.dim()
+    blocks = [block // own for block, own in zip(scheme.blocks(rank), finest(scheme).blocks(rank), strict=True)]
+    scale = spread(scale.to(dtype), blocks, sub.shape)
+    if zero is None:
+        return sub.to(dtype) * scale, None, None
+    both = _fields(sub[..., None], sub_bits(sub.dtype), -1).to(dtype)
+    return both[..., 0] * scale, None, both[..., 1] * spread(zero, blocks, sub.shape)
+
+
+def spread(part: Tensor, blocks: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """What broadcasts to `shape`, from an element for each of its blocks."""
+    for dim, (block, size) in enumerate(zip(blocks, shape, strict=True)):
+        if block > 1 and part.shape[dim] > 1:
+            copies = part.unsqueeze(dim + 1).expand(*part.shape[: dim + 1], block, *part.shape[dim + 1 :])
+            part = copies.flatten(dim, dim + 1).narrow(dim, 0, size)
+    return part
+
+
+def bytes_of(numbers: Tensor, format: Format) -> Tensor:
+    """The codes, packed along the last axis, of numbers that a format of integers or an 8-bit float holds exactly."""
+    if isinstance(format, Float):
+        info, size = torch.finfo(format.dtype), numbers.abs()
+        binade = (size.clamp(min=info.tiny).log2() + 1 / 64).floor()  # clear of the logarithm's own error
+        steps = (binade - math.log2(info.tiny) + size / 2**binade) / info.eps
+        numbers = steps.round() + 128 * (numbers < 0)
+    codes = (numbers.int() & 2**format.bits - 1).unflatten(-1, (-1, 8 // format.bits))
+    return (codes * _powers(format.bits, codes.shape[-1], codes)).sum(-1, dtype=torch.int32).to(torch.uint8)
+
+
+def _fields(words: Tensor, bits: int, dim: int) -> Tensor:
+    if words.is_floating_point():
+        raise UnavailableError(f"ONNX can't read the bits of {words.dtype}; expected the same bytes as torch.uint8")
+    wide = words.movedim(dim, -1).to(torch.int64 if words.itemsize == 4 else torch.int32)
+    if (count := 8 * words.itemsize // bits) == 1:
+        return (wide & 2**bits - 1).movedim(-1, dim)
+    powers = _powers(bits, count, wide)
+    return (wide[..., None] & powers * (2**bits - 1)).div(powers, rounding_mode="trunc").flatten(-2).movedim(-1, dim)
+
+
+def _powers(bits: int, count: int, like: Tensor) -> Tensor:
+    return constant(tuple(1 << bits * field for field in range(count)), like.dtype, like)
+
+
+def _look_up(table: tuple[float, ...], codes: Tensor, dtype: torch.dtype) -> Tensor:
+    return constant(table, dtype, codes).index_select(0, codes.flatten()).view(codes.shape)
+
+
+def _float8_values(format: Format) -> tuple[float, ...]:
+    """A tracer would take over a conversion of the bytes."""
+    assert format.dtype is not None
+    info = torch.finfo(format.dtype)
+    binades = [divmod(code, round(1 / info.eps)) for code in range(128)]
+    sizes = [(min(power, 1) + digits * info.eps) * info.tiny * 2 ** max(power - 1, 0) for power, digits in binades]
+    infinite = 2.0 ** math.frexp(info.max)[1]  # e5m2 has a code for it, and e4m3 none
+    sizes = [size if size <= info.max else math.inf if size == infinite else math.nan for size in sizes]
+    return (*sizes, *(-size for size in sizes))
