@@ -1,7 +1,8 @@
 // Continues a prompt of token ids greedily, with a package from export_package.py. It needs only libtorch.
 //
 //   TORCH=$(python -c "import torch; print(torch.__path__[0])")
-//   g++ -std=c++20 -O1 examples/generate.cpp -o generate -I$TORCH/include -L$TORCH/lib -Wl,-rpath,$TORCH/lib -ltorch_cpu -lc10
+//   LINK="-L$TORCH/lib -Wl,-rpath,$TORCH/lib,--no-as-needed -ltorch -ltorch_cpu -lc10"
+//   g++ -std=c++20 -O1 examples/generate.cpp -o generate -I$TORCH/include $LINK
 //   ./generate smol.pt2 16 504 3575 282 4649 314
 
 #include <ATen/core/Tensor.h>

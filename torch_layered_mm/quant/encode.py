@@ -124,7 +124,10 @@ class _Fit(NamedTuple):
 
     def where(self, better: Tensor, new: "_Fit") -> "_Fit":
         zero = None if self.zero is None or new.zero is None else torch.where(better, new.zero, self.zero)
-        return _Fit(torch.where(better, new.scale, self.scale), zero)
+        if self.scale.itemsize > 1:
+            return _Fit(torch.where(better, new.scale, self.scale), zero)
+        as_bytes = torch.where(better, new.scale.view(torch.uint8), self.scale.view(torch.uint8))
+        return _Fit(as_bytes.view(self.scale.dtype), zero)  # Inductor can't select among 8-bit floats
 
 
 class _Chooser:

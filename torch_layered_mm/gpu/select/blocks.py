@@ -151,10 +151,9 @@ def _thin(m: int, problem: Problem, device: Device, dtypes: Dtypes) -> Guess:
     tokens = clamp(THIN, min(m, problem.n), device.capabilities.narrowest_dot)
     rows = 64
     is_cramped = device.capabilities.has_async_loads and device.shared_bytes < 128 * KIB
-    if is_cramped and tokens == 16 and weight.bits == 2 and "sub_scale" in weight.others:
-        depth = 256
-    elif is_cramped and tokens == 16 and weight.bits <= 4 and warps == 2:
+    if is_cramped and tokens == 16 and weight.bits <= 4 and warps == 2:
         rows, warps = 128, 4  # or the tokens would take the shared memory that the weights in flight need
+        rows *= 2 if weight.bits == 2 and "sub_scale" in weight.others else 1
     block = _oriented(m, problem.n, tokens, clamp(rows, max(m, problem.n), 16), depth)
     return Guess(block, warps, 4, "bound by memory: many small blocks, the long operand on the left, K split to fill")
 
