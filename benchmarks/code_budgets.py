@@ -28,6 +28,7 @@ INSTRUCTIONS = {
 }  # fmt: skip
 INT4_INSTRUCTIONS = 3.5  # on every NVIDIA card, with either 16-bit float
 MOST_INSTRUCTIONS = 5.0  # on the H100, for 3, 5 and 6 bits and for GGUF's types, with either
+MISSES = {("uint5-g32", torch.bfloat16, torch.float16, (3, 6)): 5.1}  # of that target: Q5_1, on the oldest Triton
 ONE_LAUNCH_ALLOWANCE = 0.2001  # a warp of that form has the same 32 rows, and more addresses
 GROUPED_LOOP = 1.05  # times the instructions of `mm`'s K loop with the same strategy
 RESIDENT_WARPS = 12
@@ -157,7 +158,8 @@ def _broken_in_decode(case: Case, plan: Plan, launch: Launch, code: Code) -> Ite
         is_in_halves = case.scale_dtype in (None, case.dtype)
         limit = INT4_INSTRUCTIONS if "int4-" in case.scheme and is_in_halves else float("inf")
         if selection.device.sm == 90 and (case.scale_dtype or case.scheme in ODD_SCHEMES):
-            limit = min(limit, MOST_INSTRUCTIONS)
+            missed = MISSES.get((case.scheme, case.dtype, case.scale_dtype, selection.device.triton))
+            limit = min(limit, missed or MOST_INSTRUCTIONS)
         elif selection.device.sm == 90 and case.dtype == torch.bfloat16:
             limit = INSTRUCTIONS[case.scheme] + (ONE_LAUNCH_ALLOWANCE if is_one_launch else 0)
         if count > limit:

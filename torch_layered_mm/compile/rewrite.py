@@ -5,20 +5,19 @@ addmm -> reshape -> gelu's nodes -> add      becomes      layered.mm(bias, activ
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.fx.node import map_arg
 
 from .. import torch_private
 from ..call.call import TENSORS
 from ..op.gradients.value_grads import is_one
 from ..op.library import MM
 from .activations import DTYPES, find_activation
+from .attention import FLASH, rewrite_attention
+from .nodes import RESHAPES, insert, only_user, same, value_of
 
 aten = torch.ops.aten
 log = logging.getLogger(__package__)
@@ -29,7 +28,6 @@ _PRODUCTS = {
     aten.addmm.default: "addmm",
     aten.baddbmm.default: "baddbmm",
 }
-_RESHAPES = (aten.reshape.default, aten.view.default)
 
 Named = dict[str, Any]  # the operator's, by name, without those that are None
 
@@ -49,17 +47,19 @@ def rewrite(graph: Graph) -> Counter[str]:
             _replace([node], _from_aten(node), None)
     for node in graph.find_nodes(op="call_function", target=MM):
         counts.update(f"folded {what}" for what in _fold_all(node))
+    for node in graph.find_nodes(op="call_function", target=FLASH):
+        counts.update(["rewrote attention"] * rewrite_attention(node))
     graph.lint()
     return counts
 
 
 def _unsupported(node: Node) -> str | None:
-    out = _value(node)
+    out = value_of(node)
     if out.dtype not in DTYPES:
         return f"its dtype is {out.dtype}"
     if out.device.type not in ("cpu", "cuda"):
         return f"it is on {out.device}"
-    operands = [_value(arg) for arg in node.args]
+    operands = [value_of(arg) for arg in node.args]
     if any(x.layout != torch.strided or x.device != out.device or x.dtype != out.dtype for x in operands):
         return "its operands differ from its output in layout, device or dtype"
     if node.kwargs.get("beta", 1) not in (0, 1) or not isinstance(node.kwargs.get("alpha", 1), (int, float)):
@@ -73,17 +73,17 @@ def _from_aten(node: Node) -> Named:
     if added and node.kwargs.get("beta", 1) == 1:
         arguments["bias"] = added[0]
     if (alpha := node.kwargs.get("alpha", 1)) != 1:
-        arguments["alpha"] = _insert(
-            node, aten.full.default, [], alpha, dtype=torch.float32, device=_value(node).device
+        arguments["alpha"] = insert(
+            node, aten.full.default, [], alpha, dtype=torch.float32, device=value_of(node).device
         )
     return arguments
 
 
 def _fold_all(product: Node) -> list[str]:
     folded = []
-    while _value(product).dtype in DTYPES:
+    while value_of(product).dtype in DTYPES:
         chain = [product]
-        while (user := _only_user(chain[-1])) is not None and user.target in _RESHAPES:
+        while (user := only_user(chain[-1])) is not None and user.target in RESHAPES:
             chain.append(user)
         arguments = dict(zip(TENSORS, product.args, strict=False)) | dict(product.kwargs)
         arguments = {name: value for name, value in arguments.items() if value is not None}
@@ -93,8 +93,8 @@ def _fold_all(product: Node) -> list[str]:
         what, nodes, arguments = step
         log.debug("folded %s, ending at %s, into %s", what, nodes[-1].name, product.name)
         folded.append(what)
-        if _value(nodes[-1]).dtype != _value(product).dtype:
-            arguments["out_dtype"] = _value(nodes[-1]).dtype
+        if value_of(nodes[-1]).dtype != value_of(product).dtype:
+            arguments["out_dtype"] = value_of(nodes[-1]).dtype
         product = _replace(chain + nodes, arguments, chain[-1].args[1] if len(chain) > 1 else None)
     return folded
 
@@ -111,13 +111,13 @@ def _fold_activation(chain: list[Node], arguments: Named) -> tuple[str, list[Nod
 
 
 def _fold_addition(chain: list[Node], arguments: Named) -> tuple[str, list[Node], Named] | None:
-    add = _only_user(chain[-1])
+    add = only_user(chain[-1])
     if add is None or add.target is not aten.add.Tensor or add.kwargs.get("alpha", 1) != 1:
         return None
     term = add.args[1] if add.args[0] is chain[-1] else add.args[0]
-    if not isinstance(term, Node) or term is chain[-1] or not isinstance(_value(term), Tensor):
+    if not isinstance(term, Node) or term is chain[-1] or not isinstance(value_of(term), Tensor):
         return None
-    value, out = _value(term), _value(chain[0])
+    value, out = value_of(term), value_of(chain[0])
     if value.dtype not in DTYPES or value.device != out.device or not _can_end_at(chain, add):
         return None
 
@@ -127,27 +127,27 @@ def _fold_addition(chain: list[Node], arguments: Named) -> tuple[str, list[Node]
     if slot is None:
         return None
     if len(chain) > 1:  # the term has the shape of the reshaped product, and needs that of the product
-        reshaped = _value(chain[-1]).shape
-        if is_row and _same(reshaped[-1:], out.shape[-1:]):
+        reshaped = value_of(chain[-1]).shape
+        if is_row and same(reshaped[-1:], out.shape[-1:]):
             shape = [-1] if value.dim() and out.dim() else []
         else:
             shape = [size if isinstance(size, int) else -1 for size in out.shape]
-            if not _same(value.shape, reshaped) or shape.count(-1) > 1:
+            if not same(value.shape, reshaped) or shape.count(-1) > 1:
                 return None
         if 0 in shape and -1 in shape:
             return None
         if value.dim() > 1 or value.dim() != len(shape):
-            term = _insert(add, aten.reshape.default, term, shape)
+            term = insert(add, aten.reshape.default, term, shape)
     return slot, [add], arguments | {slot: term}
 
 
 def _can_end_at(chain: list[Node], last: Node) -> bool:
     """Whether the operator can give this node's value, in this node's place."""
-    before, after = _value(chain[-1]), _value(last)
-    if after.dtype not in DTYPES or not _same(before.shape, after.shape):
+    before, after = value_of(chain[-1]), value_of(last)
+    if after.dtype not in DTYPES or not same(before.shape, after.shape):
         return False
     dims = [dim for dim, size in enumerate(after.shape) if not is_one(size)]
-    if not _same([before.stride(dim) for dim in dims], [after.stride(dim) for dim in dims]):
+    if not same([before.stride(dim) for dim in dims], [after.stride(dim) for dim in dims]):
         return False
     node = chain[0]
     while (node := node.next) is not last:  # the operands are read later than they were
@@ -161,33 +161,8 @@ def _replace(nodes: list[Node], arguments: Named, shape: Any) -> Node:
     last = nodes[-1]
     count = max(index for index, name in enumerate(TENSORS) if name in arguments) + 1
     options = {name: value for name, value in arguments.items() if name not in TENSORS}
-    product = _insert(last, MM, *map(arguments.get, TENSORS[:count]), **options)
-    last.replace_all_uses_with(product if shape is None else _insert(last, aten.reshape.default, product, shape))
+    product = insert(last, MM, *map(arguments.get, TENSORS[:count]), **options)
+    last.replace_all_uses_with(product if shape is None else insert(last, aten.reshape.default, product, shape))
     for node in reversed(nodes):
         node.graph.erase_node(node)
     return product
-
-
-def _insert(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args, kwargs)
-    fake_args, fake_kwargs = map_arg((args, kwargs), _value)
-    with _value(before).fake_mode:
-        node.meta["val"] = target(*fake_args, **fake_kwargs)
-    if target is MM:
-        node.meta["eager_input_vals"] = fake_args, fake_kwargs  # the strides that Inductor must pass
-    node.meta.update({key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta})
-    return node
-
-
-def _only_user(node: Node) -> Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
-def _value(node: Any) -> Any:
-    return node.meta["val"]
-
-
-def _same(left: Sequence[int], right: Sequence[int]) -> bool:
-    """Equal for every value of the symbols: a pass may add no guard."""
-    return len(left) == len(right) and all(statically_known_true(a == b) for a, b in zip(left, right, strict=True))

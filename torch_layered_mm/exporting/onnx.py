@@ -57,7 +57,7 @@ def _integer_product(lhs: Operand, rhs: Operand) -> Tensor:
     sums = torch.onnx.ops.symbolic("MatMulInteger", (left, right.mT, zero, zero), dtype=torch.int32, shape=shape)
 
     def steps(x: Any) -> Tensor:
-        step = portable.factors(x.parts, x.scheme, torch.float32)[0]
+        step = portable.factors(x.parts, x.scheme, torch.float32).step
         return portable.spread(step, x.scheme.blocks(step.dim()), x.shape)
 
     return sums.float() * steps(lhs) * steps(rhs).mT
@@ -77,9 +77,8 @@ def _by_blocks(rows: Operand, weight: Operand, checked: CheckedCall) -> Tensor:
     assert scheme is not None and block is not None and scheme.format.unit is not None
     bits, blocks = 4 if scheme.format.is_integer and scheme.format.bits <= 4 else 8, cdiv(k, block)
     free, group = portable.finest(scheme).block[-2:]
-    step, zero, offset = (
-        x if x is None else portable.spread(x, (free, group // block), (n, blocks)).expand(n, blocks)
-        for x in portable.factors(weight.parts, scheme, torch.float32)
+    step, zero, offset = portable.factors(weight.parts, scheme, torch.float32).map(
+        lambda x: portable.spread(x, (free, group // block), (n, blocks)).expand(n, blocks)
     )
     codes = F.pad(_unsigned_codes(weight, scheme, bits), (0, (blocks * block - k) * bits // 8)).reshape(n, blocks, -1)
 
@@ -94,16 +93,17 @@ def _by_blocks(rows: Operand, weight: Operand, checked: CheckedCall) -> Tensor:
         shape=(*x.shape[:-1], n),
         version=1,
     ).float()
-    if not scheme.format.has_zero:
+    if (offset := offset if zero is None else zero * step) is None:
         return sums
     # The operator's own zero points can't hold GPTQ's 16, or a fraction, so it subtracts the middle code.
-    rest = 2 ** (bits - 1) * step - (zero * step if offset is None else offset)
+    rest = 2 ** (bits - 1) * step - offset
     return sums + F.pad(x, (0, blocks * block - k)).unflatten(-1, (blocks, block)).sum(-1) @ rest.T
 
 
 def _unsigned_codes(weight: Operand, scheme: Scheme, bits: int) -> Tensor:
     """Bytes along K. A signed number is raised by the middle code."""
     format = scheme.format
+    assert format.unit is not None
     if format.is_integer and format.bits == bits and weight.data.itemsize == 1 and not scheme.mn:
         codes = weight.data.to(torch.uint8)
         return codes ^ (0x88 if bits == 4 else 0x80) if isinstance(format, Signed) else codes
@@ -122,10 +122,8 @@ def _quantize(x: Tensor, scheme: str, *, check: bool = True, **options: Any) -> 
             "float, with float32 scales, as an activation_scheme such as int8-channel has"
         )
     parts = choose_scales(x, recipe)
-    step, zero = (
-        part if part is None else portable.spread(part.float(), recipe.scheme.blocks(x.dim()), x.shape)
-        for part in (parts["scale"], parts.get("zero"))
-    )
+    factors = portable.factors(parts, recipe.scheme, torch.float32)
+    step, zero, _ = factors.map(lambda part: portable.spread(part, recipe.scheme.blocks(x.dim()), x.shape))
     numbers = format.round(x.float() / step, zero, recipe.symmetric_range)
     return [portable.bytes_of(numbers if zero is None else numbers + zero, format), *parts.values()]
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.prepare import current_processor
+from ..backends import current_backend
 from ..call.call import Call, Epilogue, call_of
 from ..call.checks import check
+from ..native.direct import for_cpp
 from ..native.products import product_of
 from ..quant.encode import encode
 from ..quant.operand import Operand
@@ -46,17 +47,11 @@ def _product(work: str, *tensors: Any, **options: Any) -> Any:
 
 
 def _holds_kernels(x: Tensor) -> bool:
-    if not x.is_cpu or not current_processor(x.device).instruction_sets:
-        return False
-    from ..native.assembly import CAN_EMBED
-
-    return CAN_EMBED
+    return x.is_cpu and current_backend() == "auto" and for_cpp() is not None
 
 
 def _has_kernel(work: str, call: Call) -> bool:
-    from ..native.assembly import target
-
-    product = product_of(work, call.tensors, [*call.keywords.values()], target())
+    product = (processor := for_cpp()) and product_of(work, call.tensors, [*call.keywords.values()], processor)
     return product is not None and (product.is_fastest or call.ids is not None)
 
 

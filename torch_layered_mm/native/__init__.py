@@ -2,6 +2,7 @@
 
 from ..op.late import after_import
 from ..torch_private import LOWERINGS
+from . import attention  # noqa: F401
 
 
 def _register() -> None:

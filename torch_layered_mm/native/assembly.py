@@ -1,27 +1,14 @@
 """A kernel as C++: LLVM's assembly in an `asm` declaration, so that it needs no library and no file beside it."""
 
 import functools
-import os
 import re
-import sys
 
 import llvmlite.binding as llvm
-import torch
 
-from ..backends.prepare import current_processor
 from ..cpu.compiler import Function, machine
 from ..cpu.kernels.tile import INSTRUCTION_SETS
-from ..cpu.processor import Processor
 
-CAN_EMBED = sys.platform == "linux"  # the directives are those of ELF
 _FOR_A_WHOLE_FILE = re.compile(r"\s*(\.file|\.section\s+\"\.note\.GNU-stack|#|//|$)")
-
-
-def target() -> Processor:
-    """The processor that C++ is written for: this one, unless PyTorch has been told to keep to AVX2."""
-    processor = current_processor(torch.device("cpu"))
-    is_limited = os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" and "avx2" in processor.instruction_sets
-    return processor.limited_to("avx2") if is_limited else processor
 
 
 @functools.cache

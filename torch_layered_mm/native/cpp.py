@@ -1,9 +1,10 @@
-"""The C++ function that runs a product, and all that must be defined before it."""
+"""The C++ function that runs a kernel, and all that must be defined before it."""
 
 import array
 import hashlib
 import importlib.resources
 import math
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
@@ -11,17 +12,18 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from ..cpu.compiler import Function, functions_of
 from ..cpu.config import CALL_FIELDS, DIRECT_ROWS, NO_MEMORY, PANEL, row_count
 from ..cpu.kernels.tile import INSTRUCTION_SETS
+from ..replaying.steps import Place
 from .assembly import definition, once
+from .attention import DirectAttention
 from .products import Product
 
 _HEADER = importlib.resources.files(__package__).joinpath("layered.h").read_text(encoding="utf-8")
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def product_function(product: Product) -> tuple[str, list[str]]:
+def product_function(product: Product, instruction_set: str) -> tuple[str, list[str]]:
     """Its name, and the definitions. It takes the count, and the addresses of the slots' tensors and of the output."""
     program, dtype = product.program, product.program.out_dtype
-    instruction_set = program.kernel.weight.tile.instruction_set
     counts = [int(product.count)] if is_concrete_int(product.count) else range(1, DIRECT_ROWS + 2)
     kernels = [functions_of(program.kernel, row_count(max(count, 1) * program.strip_rows_each)) for count in counts]
     exact = functions_of(program.in_float32, PANEL) if program.kernel.epilogue.reports_overflow else kernels[0]
@@ -38,10 +40,21 @@ def product_function(product: Product) -> tuple[str, list[str]]:
         f"  layered::multiply<uint{8 * dtype.itemsize}_t, {infinity:#x}>(\n"
         f"      entries, {exact[-1].name}, words, count, count * {math.prod(program.out_shape)});\n}}"
     )
-    return named("product", body, [function for kernel in (*kernels, exact) for function in kernel], instruction_set)
+    return _named("product", body, [function for kernel in (*kernels, exact) for function in kernel], instruction_set)
 
 
-def named(kind: str, body: str, functions: list[Function], instruction_set: str) -> tuple[str, list[str]]:
+def attention_function(call: DirectAttention, instruction_set: str) -> tuple[str, list[str]]:
+    draft: Any = call.draft()
+    _, *words = (f"int64_t(x{word.storage})" if isinstance(word, Place) else str(word) for word in draft.words)
+    addresses = (f"const void* x{at}" for at in range(sum(map(bool, call.layouts)) + 1))
+    body = (
+        f"({', '.join(addresses)}) {{\n  layered::require_instructions();\n"
+        f"  int64_t words[] = {{layered::threads_are_lost, {', '.join(words)}}};\n  {draft.function.name}(words);\n}}"
+    )
+    return _named("attending", body, [draft.function], instruction_set)
+
+
+def _named(kind: str, body: str, functions: list[Function], instruction_set: str) -> tuple[str, list[str]]:
     name = f"layered_{kind}_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
     kernels = (definition(function, instruction_set) for function in functions)
     return name, [_header(instruction_set), *kernels, once(name, f"static void {name}{body}")]

@@ -1,6 +1,8 @@
 """`DirectCall`: what Inductor's Python wrapper calls in place of the operator."""
 
 import functools
+import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,15 @@ from ..problem.signature import Signature, signature_of
 
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]  # with the sizes and the strides
 CPU = torch.device("cpu")
+
+
+def for_cpp() -> Processor | None:
+    """The processor whose kernels C++ is to hold: this one, unless PyTorch has been told to keep to AVX2."""
+    processor = current_processor(CPU)
+    if not processor.instruction_sets or sys.platform != "linux":  # the assembler's directives are those of ELF
+        return None
+    is_limited = os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" and "avx2" in processor.instruction_sets
+    return processor.limited_to("avx2") if is_limited else processor
 
 
 class DirectCall:

@@ -9,7 +9,6 @@ import torch
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from .. import torch_private
-from ..backends import current_backend
 from ..call.call import OPERAND_TENSORS, PRODUCTS, TERMS
 from ..cpu.config import DIRECT_ROWS
 from ..cpu.prepare import bare_program
@@ -38,8 +37,6 @@ class Product(NamedTuple):
 
 def product_of(work: str, tensors: Sequence[Any], options: Sequence[Any], processor: Processor) -> Product | None:
     """From fake tensors, in the schema's order. It adds no guard."""
-    if not tensors[0].is_cpu or current_backend() != "auto":
-        return None
     sizes, in_rows = {}, set()
     layouts: list[Layout | None] = [None] * len(tensors)
     for at, (name, x) in enumerate(zip(PRODUCTS[work], tensors, strict=True)):
@@ -66,7 +63,7 @@ def product_of(work: str, tensors: Sequence[Any], options: Sequence[Any], proces
             return None
     with torch_private.without_modes():
         program = bare_program(signature)
-    return program and Product(call, program, math.prod(leading), frozenset(in_rows))
+    return None if program is None else Product(call, program, math.prod(leading), frozenset(in_rows))
 
 
 def _are_fixed(sizes: Sequence[Any]) -> bool:

@@ -4,7 +4,8 @@ Every tensor here is laid out as (*batch, free, K).
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +19,20 @@ from .scheme import Scheme
 Tensors = Mapping[str, Tensor]  # an operand's parts, by their names
 
 
+class Factors(NamedTuple):
+    """value = (number - zero) * step - offset"""
+
+    step: Tensor
+    zero: Tensor | None = None
+    offset: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Factors":
+        return self._make(x if x is None else function(x) for x in self)
+
+
 def dequantize(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> Tensor:
     values, blocks = numbers(parts, scheme, dtype), finest(scheme).blocks(parts["codes"].dim())
-    step, zero, offset = (x if x is None else spread(x, blocks, values.shape) for x in factors(parts, scheme, dtype))
+    step, zero, offset = factors(parts, scheme, dtype).map(lambda x: spread(x, blocks, values.shape))
     values = (values if zero is None else values - zero) * step
     return values if offset is None else values - offset
 
@@ -43,20 +55,19 @@ def numbers(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> Tensor:
     return ((codes ^ sign) - sign if isinstance(format, Signed) else codes).to(dtype)
 
 
-def factors(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The step, the zero and the offset, where value = (number - zero) * step - offset."""
+def factors(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> Factors:
     scale, zero = parts["scale"], parts["zero"].to(dtype) if "zero" in parts else None
     if SCALE_KINDS[scale.dtype].is_power_of_two:
         scale = _look_up((*(2.0 ** (byte - 127) for byte in range(255)), math.nan), _fields(scale, 8, -1), dtype)
     if not scheme.format.sub:
-        return scale.to(dtype), zero, None
+        return Factors(scale.to(dtype), zero)
     sub, rank = parts["sub_scale"], scale.dim()
     blocks = [block // own for block, own in zip(scheme.blocks(rank), finest(scheme).blocks(rank), strict=True)]
     scale = spread(scale.to(dtype), blocks, sub.shape)
     if zero is None:
-        return sub.to(dtype) * scale, None, None
+        return Factors(sub.to(dtype) * scale)
     both = _fields(sub[..., None], sub_bits(sub.dtype), -1).to(dtype)
-    return both[..., 0] * scale, None, both[..., 1] * spread(zero, blocks, sub.shape)
+    return Factors(both[..., 0] * scale, offset=both[..., 1] * spread(zero, blocks, sub.shape))
 
 
 def spread(part: Tensor, blocks: Sequence[int], shape: Sequence[int]) -> Tensor:

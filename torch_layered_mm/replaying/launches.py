@@ -43,9 +43,24 @@ def float_bits(value: float) -> int:
     return struct.unpack("=i", bytes(ctypes.c_float(value)))[0]
 
 
-def over_rows(
+class Draft(NamedTuple):
+    """A launch whose kernel isn't compiled yet."""
+
+    function: Function
+    words: Sequence[int | Place | Setting]
+
+    def launch(self) -> Launch:
+        return Launch(compiled(self.function.generate, *self.function.config), self.words)
+
+
+def over_rows(*arguments: Any, **options: Any) -> Launch | None:
+    draft = draft_over_rows(*arguments, **options)
+    return draft and draft.launch()
+
+
+def draft_over_rows(
     kernel: tuple[Any, ...], places: Sequence[Place], extras: Sequence[int] = (), cost: int = 1, keeps: int = 1
-) -> Launch | None:
+) -> Draft | None:
     """`kernel` is its generator and settings. The places have one shape, whose last `keeps` dimensions stay apart."""
     axes = [(size, [x.strides[dim] for x in places]) for dim, size in enumerate(places[0].shape)]
     free = len(axes) - keeps
@@ -65,7 +80,7 @@ def over_rows(
     for place, own in zip(places, zip(*strides, strict=True), strict=True):
         words += place, *(stride * place.dtype.itemsize for stride in own)
         operands.append(Operand(place.dtype, {0: "repeated", 1: "contiguous"}.get(own[-1], "strided")))
-    return Launch(compiled(*kernel, tuple(operands)), [*words, *extras])
+    return Draft(Function(kernel[0], (*kernel[1:], tuple(operands))), [*words, *extras])
 
 
 def _merged(axes: list[tuple[int, list[int]]], in_any_order: bool) -> list[tuple[int, list[int]]]:

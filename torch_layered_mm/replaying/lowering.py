@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from .kernels import attention, pointwise, reductions
-from .kernels.nest import FLOATS, LANES
+from .attending import draft_attention
+from .kernels import pointwise, reductions
+from .kernels.nest import FLOATS
 from .launches import Launch, float_bits, over_rows
 from .products import product
 from .steps import Place, Step
@@ -15,7 +16,6 @@ from .steps import Place, Step
 aten = torch.ops.aten
 Launches = Sequence[Launch | None]
 
-MAX_SCORES = 2**12  # of a head. With more, PyTorch's blocked attention is as fast
 MAX_RANKED = 2**12  # a row's length times k
 _DTYPES = {*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
 _COSTLY = {*pointwise.POLYNOMIALS, "cos", "sin"}
@@ -211,25 +211,5 @@ def _attention(
     attn_mask: Any = None,
     scale: Any = None,
 ) -> Launches:
-    (batch, heads, rows, depth), (_, shared, count, _) = q.shape, k.shape
-    is_small = rows <= LANES or rows * count <= MAX_SCORES
-    is_plain = (
-        not dropout and k.shape == v.shape and k.shape[0] == batch and not depth % LANES and LANES <= count < 2**31
-    )
-    mask = [attn_mask.expanded((batch, heads, rows, count))] if attn_mask else []
-    if not is_small or not is_plain or any(x.strides[-1] != 1 for x in (out, q, k, v, *mask)):
-        return []
-    places: list[Place] = []
-    group = heads // shared
-    for x in (out, q, k, v, *mask):  # as (batch, the keys' head, the queries' head among those, row)
-        first, head, row, _ = x.strides
-        strides = (first, head, 0, 0, 1) if len(places) in (2, 3) else (first, head * group, head, row, 1)
-        places.append(x._replace(shape=(batch, shared, group, rows, depth), strides=strides))
-    extras = (
-        float_bits(depth**-0.5 if scale is None else scale),
-        count,
-        *(x.strides[2] * x.dtype.itemsize for x in (k, v)),
-    )
-    # Much of a cache is masked, and a thread only repays what isn't.
-    kernel, cost = (attention.attention, depth, bool(is_causal)), count // 2
-    return _may_give_up(over_rows(kernel, places, extras, cost, keeps=1 + bool(is_causal)))
+    draft = None if dropout else draft_attention(out, q, k, v, attn_mask, bool(is_causal), scale)
+    return _may_give_up(draft and draft.launch())

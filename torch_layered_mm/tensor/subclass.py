@@ -124,9 +124,10 @@ class QuantizedTensor(Tensor):
         return torch.ops.aten.dequantize.self(self)  # one node to a tracer
 
     def _tensors(self) -> dict[str, Tensor]:
-        if is_stale(self):
+        if self._view is not None and is_stale(self):
             raise InvalidInputError("a write through another view has made this QuantizedTensor dense; use that view")
-        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
+        own = self.__dict__
+        return {name: own[name] for name in PARTS if own[name] is not None}
 
     def _facts(self) -> ViewFacts:
         """What its views inherit."""
@@ -161,7 +162,8 @@ class QuantizedTensor(Tensor):
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, int, torch.dtype]]:
-        return list(self._tensors()), (self._along_k, self.k_dim, self.dtype)
+        with DisableTorchFunctionSubclass():  # a compiled call asks each weight three times
+            return list(self._tensors()), (self._along_k, self.k_dim, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Any], context: Any, shape: Any, strides: Any) -> "QuantizedTensor":

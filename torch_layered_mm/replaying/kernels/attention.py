@@ -62,8 +62,9 @@ def attention(name: str, depth: int, is_causal: bool, operands: tuple[Operand, .
             state[:] = top, sums[0], peak[1], *sums[1:]
         whole = spread(across(state[1], operator.add), LANES)
         nest.give_up(has_any((state[2] + state[0] * 0).is_nan()))  # also a query that sees nothing
-        for at, weighted in zip(parts, state[3:], strict=True):
-            out.store(b.index(at), weighted / whole)
+        sees_nothing, poison = state[0].equals(-math.inf), spread(across(state[2], operator.add), LANES)
+        for at, weighted in zip(parts, state[3:], strict=True):  # for a caller that can't turn to PyTorch
+            out.store(b.index(at), b.select(sees_nothing, 0, weighted / whole + state[0] * 0) + poison)
     return b
 
 
