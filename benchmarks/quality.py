@@ -14,7 +14,6 @@ import importlib.metadata
 import importlib.util
 import json
 import platform
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from transformers import AutoTokenizer
 
 import torch_layered_mm as lmm
 from benchmarks import quality_peers
-from benchmarks.cpu.page import table
+from benchmarks.cpu.page import fill, table
 from torch_layered_mm.hf.sampling import own_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -106,7 +105,7 @@ def plot(rows: Rows, path: Path) -> None:
         )
         for name, point in zip(names, points, strict=True):
             text = name.removeprefix("llama_cpp:") if style == ":" else name.partition("self+")[2]
-            axes.annotate(text, point, (6, 4) if style == ":" else (-6, -12), textcoords="offset points", fontsize=8)
+            axes.annotate(text, point, (6, 4) if style == ":" else (4, 4), textcoords="offset points", fontsize=8)
     axes.set(xlabel="MB", ylabel="KL from the dense model (lower is better)", yscale="log")
     axes.set_yticks(ticks := [0.01, 0.02, 0.05, 0.1, 0.2], map(str, ticks))
     axes.minorticks_off()
@@ -122,7 +121,7 @@ def _title(row: str) -> str:
     return ", ".join([f"`{scheme}`", *(words.get(way, f"`bits={way}`") for way in ways)])
 
 
-def write(rows: Rows, docs: Path) -> None:
+def write(rows: Rows, root: Path) -> None:
     def kl(name: str) -> str:
         return f"{rows[name]['kl']:#.2g}" if name in rows else ""
 
@@ -146,11 +145,9 @@ def write(rows: Rows, docs: Path) -> None:
             ([*ours(x), kl(f"{x}+plain"), peer(x)] for x in (*SEARCHED, *OTHERS)),
         ),
     }
-    text = (docs / "quality.md").read_text(encoding="utf-8")
-    for name, body in tables.items():
-        text = re.sub(f"(?s)(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", f"\n\n{body}\n\n", text)
-    (docs / "quality.md").write_text(text, encoding="utf-8")
-    plot(rows, docs / "quality.png")
+    for page in (root / "docs/quality.md", root / "benchmarks/results/quality.md"):
+        fill(page, tables)
+    plot(rows, root / "docs/quality.png")
 
 
 @torch.no_grad()
@@ -160,7 +157,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a UTF-8 file")
     parser.add_argument("--windows", type=int, default=4, help=f"of {WINDOW} tokens, spread evenly over the text")
     parser.add_argument("--json", type=Path, help="where to write the results; rows there from the same setup are kept")
-    parser.add_argument("--docs", action="store_true", help="writes the tables and the plot of docs/quality.md")
+    parser.add_argument("--docs", action="store_true", help="rewrites the tables and the plot")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -198,7 +195,7 @@ def main() -> None:
         if args.json:
             args.json.write_text(json.dumps(results, indent=1) + "\n")
     if args.docs:
-        write(rows, Path(__file__).parents[1] / "docs")
+        write(rows, Path(__file__).parents[1])
 
 
 if __name__ == "__main__":

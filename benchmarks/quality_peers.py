@@ -1,7 +1,6 @@
 """Other libraries' roundings of a Llama, each as a dense float32 model."""
 
 import copy
-import ctypes
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -90,21 +89,8 @@ def importance_of(dense: Any, tokens: Tensor) -> dict[str, Tensor]:
 
 def by_llama_cpp(dense: Any, kind: str, importance: dict[str, Tensor] | None) -> tuple[Any, int]:
     """With its own quantizer, and a Q8_0 embedding. Also the file's bytes."""
-    import gguf
-    import llama_cpp
-
     from benchmarks.cpu import llama
 
-    options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    options.token_embedding_type = options.output_tensor_type = gguf.GGMLQuantizationType.Q8_0
-    if importance:
-        entry, floats = llama_cpp.llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
-        entries = (entry(name.encode(), ctypes.cast(x.data_ptr(), floats), len(x)) for name, x in importance.items())
-        options.imatrix = (entry * (len(importance) + 1))(*entries)
     with tempfile.TemporaryDirectory() as folder:
-        source, path = Path(folder, "dense.gguf"), Path(folder, "packed.gguf")
-        llama.write_gguf(dense, source, "F32")
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
-            raise SystemExit(f"llama.cpp failed to make {kind}")
+        llama.quantize_gguf(dense, path := Path(folder, "packed.gguf"), kind, "Q8_0", importance)
         return lmm.dequantize_model(lmm.load_pretrained(path, dtype=torch.float32)), path.stat().st_size

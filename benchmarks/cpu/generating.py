@@ -44,6 +44,12 @@ def _of_llama_cpp(dense: Any) -> Generator:
         return llama_cpp_generator(path, dense)
 
 
+def _of_iq4_nl(dense: Any) -> Generator:
+    with tempfile.TemporaryDirectory() as folder:
+        llama.quantize_gguf(dense, path := Path(folder) / "model.gguf", "IQ4_NL", "Q8_0")
+        return llama_cpp_generator(path, dense)
+
+
 def llama_cpp_generator(path: Path, dense: Any) -> Generator:
     step = llama.decoder(path, dense.config.vocab_size)
     prompt = model.tokens()[:, : model.PROMPT]
@@ -74,10 +80,12 @@ def speeds(field: dict[str, Generator], prompt: int, count: int, rounds: int) ->
 
 
 def small_model() -> dict[str, dict[str, float]]:
+    lmm.quantize_model(calibrated := copy.deepcopy(model.dense()).bfloat16(), "iq4-g32", calibration="self")
     field = {
         PEER: _of_llama_cpp(model.dense()),
+        f"{PEER}, IQ4_NL": _of_iq4_nl(model.dense()),
+        "the README's: calibrated `iq4-g32`": generator(calibrated),
         "bfloat16, as it is stored": generator(model.quantized(torch.bfloat16)),
-        "bfloat16, `iq4-g32`": generator(model.quantized(torch.bfloat16, scheme="iq4-g32")),
         "float32": generator(model.quantized()),
         "float32, `precision=int8`": generator(model.quantized(strategy=model.INT8)),
         "bfloat16, without `replay`": generator(model.quantized(torch.bfloat16), replayed=False),

@@ -1,11 +1,9 @@
 """A GGUF file under `replay` beside llama.cpp: its size in memory, its greedy tokens, and tokens a second."""
 
-import ctypes
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 import torch
 from transformers import AutoTokenizer
 
@@ -25,11 +23,7 @@ WAYS = {
 def measure() -> dict[str, Any]:
     """SmolLM2's Q4_K_M, as llama.cpp quantizes it."""
     with tempfile.TemporaryDirectory() as folder:
-        dense, path = Path(folder, "f32.gguf"), Path(folder, "q4_k_m.gguf")
-        llama.write_gguf(model.dense(), dense, "F32")
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
-        llama_cpp.llama_model_quantize(bytes(dense), bytes(path), ctypes.byref(options))
+        llama.quantize_gguf(model.dense(), path := Path(folder, "q4_k_m.gguf"), "Q4_K_M")
         field, sizes = {PEER: generating.llama_cpp_generator(path, model.dense())}, {PEER: path.stat().st_size}
         for name, (dtype, strategy) in WAYS.items():
             loaded = lmm.load_pretrained(path, dtype=dtype)

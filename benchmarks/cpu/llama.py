@@ -45,6 +45,21 @@ def write_gguf(model: Any, path: Path, kind: str = "Q4_0", embedding: str | None
     writer.close()
 
 
+def quantize_gguf(model: Any, path: Path, kind: str, embedding: str | None = None, importance: Any = None) -> None:
+    """With llama.cpp's own quantizer. `importance` has a float32 tensor by each weight's name."""
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if embedding:
+        options.token_embedding_type = options.output_tensor_type = gguf.GGMLQuantizationType[embedding]
+    if importance:
+        entry, floats = llama_cpp.llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
+        entries = (entry(name.encode(), ctypes.cast(x.data_ptr(), floats), len(x)) for name, x in importance.items())
+        options.imatrix = (entry * (len(importance) + 1))(*entries)
+    write_gguf(model, source := path.with_suffix(".dense"), "F32")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+        raise SystemExit(f"llama.cpp failed to make {kind}")
+
+
 def decoder(path: Path, vocabulary: int) -> Callable[..., torch.Tensor]:
     """A function from the next tokens to the last one's logits, on as many threads as PyTorch has."""
     model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())

@@ -9,6 +9,7 @@ from typing import Any
 Report = dict[str, Any]
 Times = dict[str, dict[str, float]]  # microseconds by contender and M
 
+PAGE = "benchmarks/results/cpu.md"
 ROWS = (1, 4, 16, 128)
 TOKENS = (1, 16, 256)
 DENSE, ONNX_RUNTIME = "float32 torch", "ONNX Runtime"
@@ -151,6 +152,7 @@ SECTIONS: dict[str, Callable[[Report], str]] = {
     "host": _host,
     "model": functools.partial(_speeds, "model", "tokens"),
     "large-model": functools.partial(_speeds, "large-model", "tokens"),
+    "compiled": functools.partial(_speeds, "compiled", "tokens"),
     "encoder": functools.partial(_speeds, "encoder", "calls"),
     "quality": _quality,
     "experts": _experts,
@@ -182,13 +184,16 @@ def plot(report: Report, path: Path) -> None:
     figure.savefig(path, dpi=120, metadata={"Software": None})
 
 
-def write(report: Report, docs: Path) -> None:
-    """Fills each `<!-- name -->` … `<!-- /name -->` of the pages that the report has figures for."""
-    for page in (docs / "cpu.md", docs / "operator.md", docs / "replay.md"):
-        text = page.read_text(encoding="utf-8")
-        for name in SECTIONS.keys() & report.keys():
-            body = f"{SECTIONS[name](report)}\n\n{_measured_on(report['setup'])}"
-            text = re.sub(f"(?s)(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", f"\n\n{body}\n\n", text)
-        page.write_text(text, encoding="utf-8")
+def fill(page: Path, bodies: dict[str, str]) -> None:
+    """Replaces what lies between each `<!-- name -->` and `<!-- /name -->` that the page has."""
+    text = page.read_text(encoding="utf-8")
+    for name, body in bodies.items():
+        text = re.sub(f"(?s)(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", f"\n\n{body}\n\n", text)
+    page.write_text(text, encoding="utf-8")
+
+
+def write(report: Report, root: Path) -> None:
+    machine = _measured_on(report["setup"])
+    fill(root / PAGE, {name: f"{SECTIONS[name](report)}\n\n{machine}" for name in SECTIONS.keys() & report.keys()})
     if "products" in report:
-        plot(report, docs / "cpu.png")
+        plot(report, root / "docs/cpu.png")

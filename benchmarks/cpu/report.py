@@ -1,9 +1,9 @@
-"""Times the CPU kernels beside ggml, PyTorch, llama.cpp and ONNX Runtime, and writes the figures into the docs.
+"""Times the CPU kernels beside ggml, PyTorch, llama.cpp and ONNX Runtime, and writes benchmarks/results/cpu.md.
 
     make cpu-report [ARGS="--only products --shapes 2048x8192 --out /tmp/cpu.json"]
 
 Run it on an idle machine. Each part is saved as it ends, in this machine's own file. Parts that are left out keep
-their last figures, there and in the docs.
+their last figures, there and on that page.
 """
 
 import argparse
@@ -16,7 +16,18 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-from benchmarks.cpu import encoder, experts, generating, ggml, gguf_model, model, onnx_products, page, products
+from benchmarks.cpu import (
+    compiled,
+    encoder,
+    experts,
+    generating,
+    ggml,
+    gguf_model,
+    model,
+    onnx_products,
+    page,
+    products,
+)
 from torch_layered_mm.backends.prepare import on_processor
 from torch_layered_mm.cpu.processor import host
 
@@ -68,7 +79,7 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seconds", type=float, default=0.5, help="for each contender and M")
     parser.add_argument("--instruction-set", choices=host().instruction_sets, help="the best by default")
-    parser.add_argument("--out", type=Path, help="a JSON file for the results, which leaves the docs alone")
+    parser.add_argument("--out", type=Path, help="a JSON file for the results, which leaves the page alone")
     options = parser.parse_args()
     if not {"avx2", "neon"} & set(ggml.features()):
         parser.exit(1, "this ggml was built without AVX2 or NEON, so beating it would mean nothing\n")
@@ -86,6 +97,7 @@ def main() -> None:
         "host": lambda: {"layers": products.tiny_layers(), "compiling": model.seconds_compiling()},
         "model": lambda: on_threads(generating.small_model, options.threads[-1:]),
         "large-model": lambda: on_threads(generating.large_model, options.threads[-1:]),
+        "compiled": lambda: on_threads(compiled.measure, options.threads[-1:]),
         "encoder": lambda: on_threads(encoder.measure, options.threads[-1:]),
         "quality": model.divergences,
         "experts": lambda: experts.measure(page.TOKENS, options.threads, 2 * options.seconds),
@@ -108,7 +120,7 @@ def main() -> None:
         path.write_text(json.dumps(stored, indent=1) + "\n")
         print(page.SECTIONS[name](parts_measured), end="\n\n", flush=True)
     if not options.out:
-        page.write(parts_measured, Path(__file__).parents[2] / "docs")
+        page.write(parts_measured, Path(__file__).parents[2])
 
 
 if __name__ == "__main__":

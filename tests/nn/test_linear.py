@@ -1,8 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import torch_layered_mm as lmm
+from tests.compile.graphs import rewritten
 from tests.quant.reference import assert_close, values_of
 
 
@@ -103,3 +105,37 @@ def test_dequantizing_changes_only_the_exact_class():
     before = model(x)
     torch.testing.assert_close(lmm.dequantize_model(model)(x), before, atol=1e-3, rtol=0)
     assert type(model[0]) is Doubled and type(model[2]) is torch.nn.Linear
+
+
+def w8a8_model():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32), lmm.Linear(32, 16, activation="gelu")).eval()
+    lmm.quantize_model(model, "int8-channel", activation_scheme="int8-channel")
+    return model, torch.randn(5, 32)
+
+
+def lhs_schemes(graph):
+    return [node.kwargs.get("lhs_scheme") for node in graph.nodes if node.target is torch.ops.layered.mm.default]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_w8a8_model_multiplies_integers_unless_it_trains(strict):
+    model, x = w8a8_model()
+    program = torch.export.export(model, (x,), strict=strict).run_decompositions()
+    assert lhs_schemes(program.graph) == ["int8-channel"] * 2
+    with torch.no_grad():
+        assert torch.equal(program.module()(x), model(x))
+    training = torch.export.export(model.train(), (x,), strict=strict).run_decompositions()
+    assert lhs_schemes(training.graph) == ["int8-channel", None]
+
+
+def test_a_compiled_w8a8_model_multiplies_integers_and_keeps_its_gradients():
+    model, x = w8a8_model()
+    compiled, rewriter = rewritten(model)
+    leaves = [x.requires_grad_(), model[0].bias, model[1].bias]
+    out = compiled(x)
+    assert lhs_schemes(rewriter.graphs[0]) == ["int8-channel"] * 2
+    with torch.no_grad():
+        assert torch.equal(out, model(x))
+    ours, eager = (torch.autograd.grad(y.square().sum(), leaves) for y in (out, model(x)))
+    torch.testing.assert_close(ours, eager)

@@ -8,7 +8,8 @@ from torch import nn
 from ..quant.scheme import Scheme
 from .libraries import is_pretrained
 
-# Four bits here cost a small model as much as in all its blocks together. docs/quality.md compares the 8-bit schemes.
+# Four bits here cost a small model as much as in all its blocks together. benchmarks/results/quality.md
+# compares the 8-bit schemes.
 VOCABULARY_SCHEME = Scheme.parse("int8-g32")
 
 

@@ -210,7 +210,11 @@ def _why_no_layer(weight: Weight) -> str:
         return "it is no stack of the experts' matrices"
     if kind.endswith("Router"):
         return "a router"
-    if weight.tensor.dim() == 3 and not isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
+    if (
+        weight.tensor.dim() == 3
+        and min(weight.tensor.shape) > 1
+        and not isinstance(module, nn.Conv1d | nn.ConvTranspose1d)
+    ):
         return f"a 3-D weight of {kind}, which lacks transformers' experts interface"
     if isinstance(module, nn.Linear):
         return f"{kind} is a variant of nn.Linear whose parent reads its weight"

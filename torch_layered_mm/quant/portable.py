@@ -27,7 +27,7 @@ class Factors(NamedTuple):
     offset: Tensor | None = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Factors":
-        return self._make(x if x is None else function(x) for x in self)
+        return Factors(function(self.step), *(x if x is None else function(x) for x in self[1:]))
 
 
 def dequantize(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> Tensor:
