@@ -27,8 +27,9 @@ def _transformers() -> None:
     from .hf import methods
 
     model = sys.modules["transformers.modeling_utils"].PreTrainedModel
-    _wrap(model, "save_pretrained", methods.save_pretrained)
-    _wrap(model, "get_memory_footprint", methods.get_memory_footprint)
+    _wrap(model, "save_pretrained", methods.save_pretrained)  # any part may need our format; a save is kept whole
+    _wrap(model, "get_memory_footprint", methods.get_memory_footprint)  # a packed weight counts as it is stored
+    # A quantizer has no hook by which to read tensors itself.
     _wrap(model, "_load_pretrained_model", methods.load_pretrained_model, staticmethod)
 
 

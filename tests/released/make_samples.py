@@ -1,6 +1,8 @@
 """Writes the samples of a release. Run it with that release's package, on the oldest torch that it supports.
 
-python -m tests.released.make_samples tests/released/samples/0.2.0
+python -m tests.released.make_samples tests/released/samples/VERSION
+
+Keep those of the formats that the release has changed, and `interface.json`.
 """
 
 import json
@@ -79,6 +81,13 @@ def mixtral():
     return model
 
 
+def embedding():
+    """A packed one has a hook, which a pickle names."""
+    model = nn.Sequential(nn.Embedding.from_pretrained(STACK[0].clone()))
+    lmm.quantize_model(model, "int8-g32", overrides={"0": "int8-g32"})
+    return model
+
+
 def state_dict():
     plain = lmm.quantize(STACK[0], "uint4-g16")
     ordered = lmm.QuantizedTensor.from_parts(
@@ -118,6 +127,7 @@ def main(folder):
         model.save_pretrained(folder / name)
     lmm.export_pretrained(models["mixtral"], folder / "exported_mixtral")
     (folder / "logits.json").write_text(json.dumps({name: logits(x)[0, -1].tolist() for name, x in models.items()}))
+    torch.save(embedding(), folder / "embedding.pt")
     save_file(state_dict(), folder / "state_dict.safetensors")
     write_tuning_table(folder)
 
