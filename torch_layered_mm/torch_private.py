@@ -56,6 +56,8 @@ unsafe_view = _find("torch:ops.aten._unsafe_view.default", "reshaping a Quantize
 grouped_mm = _find("torch:_grouped_mm", "F.grouped_mm")
 grouped_mm_operator = _find("torch:ops.aten._grouped_mm.default", "F.grouped_mm")
 
+cpu_attention = _find("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu.default", "rewriting attention")
+
 JaggedTensor = _find("torch.nested._internal.nested_tensor:NestedTensor", "refusing a nested tensor")
 
 # For the shortcut past the dispatcher. Without them, every call takes the dispatcher.

@@ -109,7 +109,7 @@ def test_dequantizing_changes_only_the_exact_class():
 
 def w8a8_model():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(32, 32), lmm.Linear(32, 16, activation="gelu")).eval()
+    model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 16)).eval()
     lmm.quantize_model(model, "int8-channel", activation_scheme="int8-channel")
     return model, torch.randn(5, 32)
 
@@ -132,7 +132,7 @@ def test_an_exported_w8a8_model_multiplies_integers_unless_it_trains(strict):
 def test_a_compiled_w8a8_model_multiplies_integers_and_keeps_its_gradients():
     model, x = w8a8_model()
     compiled, rewriter = rewritten(model)
-    leaves = [x.requires_grad_(), model[0].bias, model[1].bias]
+    leaves = [x.requires_grad_(), model[0].bias, model[2].bias]
     out = compiled(x)
     assert lhs_schemes(rewriter.graphs[0]) == ["int8-channel"] * 2
     with torch.no_grad():

@@ -12,7 +12,6 @@ from ..native.attention import attention_of
 from .nodes import RESHAPES, insert, only_user, same, value_of
 
 aten = torch.ops.aten
-FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
 _NAMES = ("query", "key", "value", "dropout_p", "is_causal")
 
 

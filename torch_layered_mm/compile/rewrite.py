@@ -16,7 +16,7 @@ from ..call.call import TENSORS
 from ..op.gradients.value_grads import is_one
 from ..op.library import MM
 from .activations import DTYPES, find_activation
-from .attention import FLASH, rewrite_attention
+from .attention import rewrite_attention
 from .nodes import RESHAPES, insert, only_user, same, value_of
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ def rewrite(graph: Graph) -> Counter[str]:
             _replace([node], _from_aten(node), None)
     for node in graph.find_nodes(op="call_function", target=MM):
         counts.update(f"folded {what}" for what in _fold_all(node))
-    for node in graph.find_nodes(op="call_function", target=FLASH):
+    for node in graph.find_nodes(op="call_function", target=torch_private.cpu_attention):
         counts.update(["rewrote attention"] * rewrite_attention(node))
     graph.lint()
     return counts
