@@ -68,6 +68,15 @@ def test_every_format_and_layout(tmp_path):
     assert_layers(layers, tmp_path / "m.onnx")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["uint4k32-g256", "nvfp4"])
+def test_an_embedding_stays_packed_in_the_file(scheme, tmp_path):
+    lmm.quantize_model(model := nn.Sequential(nn.Embedding(4096, 256)), scheme, overrides={"0": scheme})
+    run, _ = exported(model, (tokens := torch.tensor([[1, 4095, 3]]),), path := tmp_path / "m.onnx")
+    assert_near(run(tokens)[0], model[0].weight.dequantize()[tokens])
+    assert path.stat().st_size < 1.1 * model[0].weight.nbytes
+
+
 def test_a_zero_point_past_the_last_code(tmp_path):
     each = layer("uint4-g32")
     each.weight.zero.fill_(16)  # as GPTQ's checkpoints have

@@ -109,7 +109,7 @@ def test_dequantizing_changes_only_the_exact_class():
 
 def w8a8_model():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 16)).eval()
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 16)).eval()
     lmm.quantize_model(model, "int8-channel", activation_scheme="int8-channel")
     return model, torch.randn(5, 32)
 

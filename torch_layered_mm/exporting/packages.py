@@ -35,7 +35,7 @@ def _product(work: str, *tensors: Any, **options: Any) -> Any:
         lhs, rhs = (call.rows_by_k(side) for side in (("rhs", "lhs") if is_swapped else ("lhs", "rhs")))
         strategy = call.strategy
         if not lhs.is_dense:  # as in an eager call, it is decoded first and not rounded again
-            lhs, strategy = Operand(lhs.dequantize(torch.float32)), "auto:precision=ieee"
+            lhs, strategy = Operand(plain.values(lhs, torch.float32)), "auto:precision=ieee"
         if call.ids is not None:
             rows = Operand(lhs.data.view(*call.lhs.data.shape[:-1], -1))
             simpler = Call(rows, call.rhs, call.epilogue._replace(out_dtype=checked.out_dtype), strategy, call.ids)

@@ -9,13 +9,15 @@ from torch import Tensor
 from ..call.call import Call, CheckedCall, Epilogue
 from ..call.strategy import Strategy
 from ..cpu import reference
+from ..quant import portable
 from ..quant.operand import Operand
 
 Multiply = Callable[[Operand, Operand, CheckedCall], Tensor]  # the sums of two operands of (*batch, free, K)
 
 
 def values(operand: Operand, dtype: torch.dtype) -> Tensor:
-    return operand.data.to(dtype) if operand.is_dense else operand.dequantize(dtype)
+    scheme = operand.scheme
+    return operand.data.to(dtype) if scheme is None else portable.dequantize(operand.parts, scheme, dtype)
 
 
 def multiply(lhs: Operand, rhs: Operand, checked: CheckedCall) -> Tensor:

@@ -38,8 +38,8 @@ class Operand(NamedTuple):
         return Operand(function(self.data), self.scheme_text, {name: function(x) for name, x in self.others.items()})
 
     def at_rank(self, rank: int) -> "Operand":
-        """Views with leading dimensions of 1."""
-        return self.map(lambda part: part[(None,) * (rank - part.dim())])
+        """Views with leading dimensions of 1. Inductor 2.11 can expand a 0-D constant, but not unsqueeze it."""
+        return self.map(lambda x: x[(None,) * (rank - x.dim())] if x.dim() else x.expand((1,) * rank))
 
     @property
     def shape(self) -> tuple[int, ...]:

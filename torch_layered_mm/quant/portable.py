@@ -1,5 +1,6 @@
-"""Decoding by arithmetic and look-ups alone, for ONNX, which can't read a tensor's bytes as another dtype.
+"""Decoding by arithmetic and look-ups alone, for exported graphs.
 
+ONNX can't read a tensor's bytes as another dtype, and torch 2.11 loses a constant tensor that a decomposition makes.
 Every tensor here is laid out as (*batch, free, K).
 """
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UnavailableError
-from .constants import constant
+from ..torch_private import is_in_onnx_export
 from .formats import Float, Format, Signed
 from .scales import SCALE_KINDS, sub_bits
 from .scheme import Scheme
@@ -49,8 +50,10 @@ def numbers(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> Tensor:
         return parts["codes"].to(dtype)
     codes, *high = (_fields(parts[plane], bits, dim) for plane, bits in format.planes.items())
     codes = codes + high[0] * 2 ** format.planes["codes"] if high else codes
-    if not format.is_integer:
-        return _look_up(format.table or _float8_values(format), codes, dtype)
+    if isinstance(format, Float):
+        return _look_up(_float8_values(format, codes.device).to(dtype), codes)
+    if format.table:
+        return _look_up(torch.stack([codes.new_full((), value, dtype=dtype) for value in format.table]), codes)
     sign = 2 ** (format.bits - 1)
     return ((codes ^ sign) - sign if isinstance(format, Signed) else codes).to(dtype)
 
@@ -58,7 +61,8 @@ def numbers(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> Tensor:
 def factors(parts: Tensors, scheme: Scheme, dtype: torch.dtype) -> Factors:
     scale, zero = parts["scale"], parts["zero"].to(dtype) if "zero" in parts else None
     if SCALE_KINDS[scale.dtype].is_power_of_two:
-        scale = _look_up((*(2.0 ** (byte - 127) for byte in range(255)), math.nan), _fields(scale, 8, -1), dtype)
+        byte = torch.arange(256, dtype=torch.float64, device=scale.device)
+        scale = _look_up(torch.where(byte < 255, 2 ** (byte - 127), math.nan).to(dtype), _fields(scale, 8, -1))
     if not scheme.format.sub:
         return Factors(scale.to(dtype), zero)
     sub, rank = parts["sub_scale"], scale.dim()
@@ -92,7 +96,9 @@ def bytes_of(numbers: Tensor, format: Format) -> Tensor:
 
 def _fields(words: Tensor, bits: int, dim: int) -> Tensor:
     if words.is_floating_point():
-        raise UnavailableError(f"ONNX can't read the bits of {words.dtype}; expected the same bytes as torch.uint8")
+        if is_in_onnx_export():
+            raise UnavailableError(f"ONNX can't read the bits of {words.dtype}; expected the same bytes as torch.uint8")
+        words = words.view(torch.uint8)
     wide = words.movedim(dim, -1).to(torch.int64 if words.itemsize == 4 else torch.int32)
     if (count := 8 * words.itemsize // bits) == 1:
         return (wide & 2**bits - 1).movedim(-1, dim)
@@ -101,19 +107,17 @@ def _fields(words: Tensor, bits: int, dim: int) -> Tensor:
 
 
 def _powers(bits: int, count: int, like: Tensor) -> Tensor:
-    return constant(tuple(1 << bits * field for field in range(count)), like.dtype, like)
+    return torch.stack([like.new_full((), 1 << bits * field) for field in range(count)])
 
 
-def _look_up(table: tuple[float, ...], codes: Tensor, dtype: torch.dtype) -> Tensor:
-    return constant(table, dtype, codes).index_select(0, codes.flatten()).view(codes.shape)
+def _look_up(table: Tensor, codes: Tensor) -> Tensor:
+    return table.index_select(0, codes.flatten()).view(codes.shape)
 
 
-def _float8_values(format: Format) -> tuple[float, ...]:
-    """A tracer would take over a conversion of the bytes."""
-    assert format.dtype is not None
-    info = torch.finfo(format.dtype)
-    binades = [divmod(code, round(1 / info.eps)) for code in range(128)]
-    sizes = [(min(power, 1) + digits * info.eps) * info.tiny * 2 ** max(power - 1, 0) for power, digits in binades]
-    infinite = 2.0 ** math.frexp(info.max)[1]  # e5m2 has a code for it, and e4m3 none
-    sizes = [size if size <= info.max else math.inf if size == infinite else math.nan for size in sizes]
-    return (*sizes, *(-size for size in sizes))
+def _float8_values(format: Float, device: torch.device) -> Tensor:
+    info, codes = torch.finfo(format.dtype), torch.arange(128, dtype=torch.float64, device=device)
+    power = (codes * info.eps).floor()
+    sizes = (power.clamp(max=1) + codes * info.eps - power) * info.tiny * 2 ** (power - 1).clamp(min=0)
+    is_infinite = sizes == 2.0 ** math.frexp(info.max)[1]  # e5m2 has a code for it, and e4m3 none
+    sizes = torch.where(is_infinite, math.inf, torch.where(sizes <= info.max, sizes, math.nan))
+    return torch.cat([sizes, -sizes])

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidInputError
-from ..quant.dtypes import FLOATS
+from ..quant.dtypes import FLOAT8S, FLOATS
 from ..quant.joining import concatenated
 from ..quant.levels import in_one_level
 from ..quant.parts import Parts, other_dim, refusal
-from ..torch_private import DisableTorchFunctionSubclass, is_tracing, to_copy, unsafe_view
+from ..torch_private import DisableTorchFunctionSubclass, is_in_onnx_export, is_tracing, to_copy, unsafe_view
 from .subclass import FUNCTIONS, OPERATORS, QuantizedTensor, handles, parts_of, wrap
 from .writes import note_views
 
@@ -210,7 +210,13 @@ def _embedding(input: Tensor, weight: Tensor, *args: Any, max_norm: float | None
     """Decodes only the rows that are looked up, so that an embedding can share a quantized output layer's weight."""
     if max_norm is not None:
         raise refusal("max_norm would rewrite its rows")
+    if not torch.compiler.is_dynamo_compiling() and is_in_onnx_export() and _has_float8(weight):
+        return torch.nn.functional.embedding(input, weight.dequantize())  # ONNX's Gather takes no such part
     return weight.index_select(0, input.reshape(-1)).dequantize().view(*input.shape, weight.shape[1])
+
+
+def _has_float8(x: Any) -> bool:
+    return x.codes.dtype in FLOAT8S or x.scale.dtype in FLOAT8S
 
 
 @handles(OPERATORS, aten.cat.default)
