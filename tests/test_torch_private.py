@@ -19,6 +19,7 @@ def test_every_name_is_still_there():
     assert torch_private.MISSING == []
 
 
+@pytest.mark.slow
 def test_without_a_name_only_its_feature_fails():
     code = """
 import warnings, pytest, torch, torch.autograd.forward_ad

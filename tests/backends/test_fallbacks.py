@@ -42,6 +42,7 @@ def run(*arguments):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
 @pytest.mark.parametrize("when", ["from the start", "after some calls"])
+@pytest.mark.slow
 def test_a_process_without_executable_memory(when):
     pytest.importorskip("llvmlite")
     run("-c", NO_EXECUTABLE_MEMORY, when)
@@ -73,12 +74,14 @@ assert len(seen) == 1 and how in str(seen[0].message), seen
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
 @pytest.mark.parametrize("how", ["llvmlite", "AVX2", "executable"])
+@pytest.mark.slow
 def test_losing_the_kernels_is_said_once(how):
     if how != "llvmlite":
         pytest.importorskip("llvmlite")
     run("-c", LOST, how)
 
 
+@pytest.mark.slow
 def test_a_device_without_kernels():
     run("-m", "tests.backends.other_device")
 

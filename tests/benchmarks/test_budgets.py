@@ -27,6 +27,7 @@ def test_the_headline_cases_on_every_gpu(case, gpu):
 
 
 @pytest.mark.parametrize("scheme", code_budgets.INSTRUCTIONS)
+@pytest.mark.slow
 def test_decoding_each_format(scheme):
     assert broken(Case(8, 8192, 8192, scheme=scheme), "h100") == []
 

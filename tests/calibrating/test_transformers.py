@@ -110,6 +110,7 @@ def test_refusals(kind, calibration, message):
         lmm.quantize_model(architectures.build(kind)[0], "int4-g16", calibration=calibration)
 
 
+@pytest.mark.slow
 def test_a_decoder_s_input_is_sampled_where_it_is_missing():
     whisper = transformers.WhisperForConditionalGeneration(architectures.build("whisper")[0].config)
     with pytest.raises(lmm.InvalidInputError, match="starts from input_features"):
@@ -127,6 +128,7 @@ def test_a_decoder_s_input_is_sampled_where_it_is_missing():
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.full) for kind in architectures.ALL]
 )
+@pytest.mark.slow
 def test_each_architecture(kind):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {kind}")

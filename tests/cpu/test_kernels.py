@@ -104,6 +104,7 @@ def test_activations_over_the_whole_range(instruction_set, activation):
 
 @pytest.mark.parametrize("precision", ["ieee", "int16", "int8"])
 @pytest.mark.parametrize("value", LAYERED)
+@pytest.mark.slow
 def test_every_code_of_two_planes_and_every_sub_scale(instruction_set, value, precision):
     weight = quantized(72, 288, scheme=f"{value}-g{256 if value in RUNS else 32}", scale_dtype=F16)
     if (sub_scale := weight.sub_scale) is not None:

@@ -113,6 +113,7 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_without_llvmlite():
     assert "need llvmlite" in python("""
 import sys; sys.modules["llvmlite"] = None
@@ -123,6 +124,7 @@ print(lmm.explain(x, q.T, gpu="cpu"))
 """)
 
 
+@pytest.mark.slow
 def test_import_compiles_nothing():
     assert python("import sys, torch_layered_mm; print('llvmlite' in sys.modules)") == "False\n"
 

@@ -115,7 +115,8 @@ def test_every_call(tmp_path):
 
 @pytest.mark.slow
 def test_experts(tmp_path):
-    run, operators = exported(model := Layers(), inputs(7), tmp_path / "m.onnx", dynamic_shapes=(ROWS, ROWS))
+    with pytest.warns(UserWarning, match="can't express batch_invariant"):
+        run, operators = exported(model := Layers(), inputs(7), tmp_path / "m.onnx", dynamic_shapes=(ROWS, ROWS))
     for tokens in (1, 9):
         assert_computes(run, model, tokens)
     assert operators["MatMulNBits"] == 4

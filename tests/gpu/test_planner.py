@@ -217,6 +217,7 @@ def test_an_option_without_meaning_here_is_refused(option):
         plan(DENSE, f"auto:{option}")
 
 
+@pytest.mark.slow
 def test_planning_and_the_cpu_path_need_no_triton():
     script = """
 import sys

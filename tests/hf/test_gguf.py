@@ -78,6 +78,7 @@ def test_an_architecture_opens_packed_and_saves(kind, tmp_path):
 
 
 @pytest.mark.parametrize("up", ["Q4_0", "Q6_K", "MXFP4", "IQ4_XS"])
+@pytest.mark.slow
 def test_experts_of_two_types_and_a_quantized_router(up, tmp_path):
     dense = tiny("mixtral")
     model = lmm.load_pretrained(write(dense, tmp_path / "m.gguf", kinds={"ffn_up": up, "gate_inp": "Q8_0"}))

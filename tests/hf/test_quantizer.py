@@ -199,6 +199,7 @@ def test_a_stale_file_is_never_taken_for_the_model(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.slow
 def test_generate_eager_and_compiled(backend):
     torch.compiler.reset()
     model = llama(num_hidden_layers=1)

@@ -29,6 +29,7 @@ def trainer(model, part, folder, **options):
     ("part", "options"),
     [("norm", {}), ("lm_head", {"overrides": {"*embed_tokens": "int8-channel", "*.o_proj": "nvfp4"}})],
 )
+@pytest.mark.slow
 def test_trainer_resumes(part, options, tmp_path):
     (first, dense), second = twins(llama, **options), twins(llama, **options)[0]
     before = logits(dense)

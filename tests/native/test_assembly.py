@@ -14,6 +14,7 @@ from torch_layered_mm.cpu.compiler import functions_of
 from torch_layered_mm.cpu.config import PANEL
 from torch_layered_mm.cpu.processor import host
 from torch_layered_mm.native.assembly import definition
+from torch_layered_mm.native.direct import for_cpp
 from torch_layered_mm.native.products import product_of
 
 X, WEIGHT = torch.randn(1, 256), lmm.quantize(torch.randn(32, 256), "int4-g32")
@@ -45,3 +46,12 @@ def test_neon_assembles(tmp_path):
     text = "".join(code.partition('R"(')[2].partition(')");')[0] for code in declarations)
     assert "sdot" in text
     subprocess.run(["aarch64-linux-gnu-as", "-o", tmp_path / "kernels.o"], input=text, text=True, check=True)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="C++ holds kernels on Linux")
+def test_cpp_keeps_to_avx2_if_pytorch_does(monkeypatch):
+    with on_processor(host()._replace(instruction_sets=("avx512", "avx2"))):
+        monkeypatch.delenv("ATEN_CPU_CAPABILITY", raising=False)
+        assert for_cpp().instruction_sets[0] == "avx512"
+        monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+        assert for_cpp().instruction_sets == ("avx2",)

@@ -49,6 +49,7 @@ def test_the_package_imports_nothing_slow_and_registers_later():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.slow
 def test_transformers_imports_when_a_name_has_moved():
     program = """
 import pytest, torch, transformers.quantizers

@@ -119,6 +119,7 @@ def run_chain(seed):
 @pytest.mark.parametrize(
     "first", [*range(0, 300, 100), *(pytest.param(n, marks=pytest.mark.full) for n in range(300, 4000, 100))]
 )
+@pytest.mark.slow
 def test_each_step_gives_the_twins_values_or_changes_nothing(first):
     assert sum(map(run_chain, range(first, first + 100))) > 200
 

@@ -10,12 +10,13 @@ import torch
 
 from .. import torch_private
 from ..op.aot_inductor import with_dtype_name
-from ..tensor import QuantizedTensor
+from ..tensor import quantization  # noqa: F401
 
 
 def _functionalize(name: str, mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
     is_for_onnx = torch_private.is_in_onnx_export()
-    if QuantizedTensor not in types and (is_for_onnx or torch_private.is_aot_compiling()):
+    is_unwrapped = not any(hasattr(kind, "__tensor_flatten__") for kind in types)  # else it comes here again
+    if is_unwrapped and (is_for_onnx or torch_private.is_aot_compiling()):
         from . import onnx, packages
 
         with mode:

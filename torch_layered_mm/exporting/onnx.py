@@ -6,6 +6,7 @@ that ONNX Runtime's operators take. The runtime folds those nodes once, as it lo
 
 import functools
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -30,7 +31,9 @@ INT8_ACTIVATIONS = 4  # its `accuracy_level`
 
 def _product(work: str, *tensors: Any, **options: Any) -> Tensor:
     call = call_of(work, *tensors, **options)
-    return plain.product(call, check(call), _multiply)
+    if (checked := check(call)).strategy.batch_invariant:
+        warnings.warn("ONNX can't express batch_invariant, so a row's last bits may depend on the others", stacklevel=1)
+    return plain.product(call, checked, _multiply)
 
 
 def _multiply(lhs: Operand, rhs: Operand, checked: CheckedCall) -> Tensor:

@@ -73,8 +73,11 @@ def _header(instruction_set: str) -> str:
 
 def level_note(instruction_set: str) -> str:
     """Has glibc refuse to load a library on an older x86, where Inductor's own code would crash before any check."""
-    level = 4 if "avx512_f" in INSTRUCTION_SETS[instruction_set].features else 3
-    # NT_GNU_PROPERTY_TYPE_0 with GNU_PROPERTY_X86_ISA_1_NEEDED, from the x86-64 psABI.
-    note = f'.p2align 3\n.long 4, 16, 5\n.asciz "GNU"\n.long 0xc0008002, 4, {1 << level - 1}, 0'
-    section = f'asm(R"(\n.pushsection .note.gnu.property,"a",@note\n{note}\n.popsection\n)");'
-    return once("layered_level", f"#ifdef __x86_64__\n{section}\n#endif")
+    is_wide = "avx512_f" in INSTRUCTION_SETS[instruction_set].features
+
+    def note(level: int) -> str:  # NT_GNU_PROPERTY_TYPE_0 with GNU_PROPERTY_X86_ISA_1_NEEDED, from the x86-64 psABI
+        fields = f'.p2align 3\n.long 4, 16, 5\n.asciz "GNU"\n.long 0xc0008002, 4, {1 << level - 1}, 0'
+        return f'asm(R"(\n.pushsection .note.gnu.property,"a",@note\n{fields}\n.popsection\n)");'
+
+    notes = f"#if defined(__AVX512F__)\n{note(4)}\n#elif defined(__x86_64__)\n{note(3 + is_wide)}\n#endif"
+    return once("layered_level", notes)

@@ -23,7 +23,8 @@ _ENTRY = "torch.ops.layered.mm"
 def fingerprint() -> str:
     """The version, and a digest of the sources for installations between releases."""
     digest = hashlib.sha256()
-    for path in sorted([*(package := Path(__file__).parents[1]).rglob("*.py"), *package.rglob("*.h")]):
+    package = Path(__file__).parents[1]
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.h")]):
         digest.update(path.read_bytes())
     return f"{__version__}+{digest.hexdigest()[:16]}"
 

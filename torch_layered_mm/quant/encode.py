@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..torch_private import is_tracing
 from .dtypes import FLOATS, wide
 from .levels import in_two_levels, steps_and_offsets
 from .part_table import PARTS
@@ -14,7 +15,7 @@ from .recipe import Recipe
 from .scales import SCALE_KINDS, decode_scale, largest_scale, round_scale_up
 from .scheme import Scheme
 from .search import search
-from .windows import Runs, Window, reduce_to, slab_size, windows
+from .windows import Runs, Window, reduce_to, slab_size, traced_windows, windows
 
 
 def allocate(x: Tensor, recipe: Recipe) -> Parts:
@@ -108,7 +109,7 @@ def grid_of(factors: Mapping[str, Tensor], scheme: Scheme, dtype: torch.dtype) -
 
 def _slabs(x: Tensor, scheme: Scheme) -> Iterator[tuple[Window, Runs, Tensor]]:
     blocks = scheme.blocks(x.dim())
-    for window in windows(x.shape, slab_size(x.device), blocks):
+    for window in traced_windows(x.shape, blocks) if is_tracing() else windows(x.shape, slab_size(x.device), blocks):
         runs = Runs(window, blocks)
         yield window, runs, runs.split(x[window].to(wide(x.dtype)))
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..torch_private import is_tracing
-
 # Values in a slab: enough to hide the cost of calling an operation, and few enough to stay in a CPU's cache.
 SLAB = 2**20
 
@@ -37,15 +35,17 @@ def spans(size: int, step: int, block: int = 1) -> list[slice]:
 def windows(shape: Sequence[int], limit: int, blocks: Sequence[int] | None = None) -> Iterator[Window]:
     """Covers a shape with windows of at most `limit` elements, which respect `blocks` as `spans` does."""
     cuts: list[list[slice]] = []
-    is_traced = is_tracing()
     for size, block in zip(reversed(shape), reversed(blocks or [1] * len(shape)), strict=True):
-        if is_traced:  # the compiler tiles it, and a cut would fix a size that may vary
-            cuts.insert(0, spans(size, max(size, block), block) if block > 1 else [slice(0, size)])
-            continue
         step = max(min(limit, size), 1)
         cuts.insert(0, spans(size, step, block or 1))
         limit //= step
     return itertools.product(*cuts)
+
+
+def traced_windows(shape: Sequence[int], blocks: Sequence[int]) -> Iterator[Window]:
+    """As few as `blocks` allow. A compiler tiles them itself, and a cut would fix a size that may vary."""
+    axes = zip(shape, blocks, strict=True)
+    return itertools.product(*(spans(size, max(size, x), x) if x > 1 else [slice(0, size)] for size, x in axes))
 
 
 def broadcast(window: Window, shape: Sequence[int]) -> Window:

@@ -110,6 +110,7 @@ def test_the_set_holds_every_pair():
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
+@pytest.mark.slow
 def test_pairs(device, case):
     run(device, case)
 

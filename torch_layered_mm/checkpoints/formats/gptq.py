@@ -1,4 +1,8 @@
-"""GPTQ, as AutoGPTQ and GPTQModel write it."""
+"""GPTQ, as AutoGPTQ and GPTQModel write it.
+
+Version 1 stores zero - 1. For a zero of 0, GPTQModel, known by `meta.quantizer`, borrows from the next field, except in
+3 bits from its release 6.1 on. For AutoGPTQ a stored 15 is a zero of 16.
+"""
 
 import functools
 import re

@@ -1,4 +1,24 @@
-"""This package's own safetensors format: plain tensors, and a table of the layers in each file's metadata."""
+"""This package's own safetensors format: plain tensors, and a table of the layers in each file's metadata.
+
+`config.json` has a `quantization_config` with `"quant_method": "layered_mm"` and `"format_version": 1`. Each file's
+metadata has the key `layered_mm`, whose value is JSON:
+
+    format_version  see `TABLE_VERSIONS`
+    save            a random stamp. Shards with different stamps are refused
+    layers          for each `Linear` by name: any `activation`, `activation_scheme` and `strategy`; if it is quantized,
+                    its `scheme`, `dim` and `parts`; the modules `tied` to it; and `stored_as`, a name in place of its
+                    own where transformers would join its tensors with another layer's
+    fused           the MLPs that `fuse_swiglu` changed
+    weights         the same for each other quantized tensor, such as experts or an embedding, always with `stored_as`,
+                    which for an embedding is its module's name unless transformers would rename that
+    experts         any `activation_scheme` and `strategy` of each module of experts
+    calibration     for each module that has any: its calibrated tensors as a dtype and values, and what they mean
+
+A quantized layer's parts are the tensors `weight` (the codes) and `weight_<part>`, named and shaped as for
+`from_parts`. `weight_scheme` has the scheme and the axis of K as text, by which `load_state_dict` knows that the parts
+fit. The codes have one more leading dimension of 1, so that no reader takes them for a dense weight. A tied weight is
+stored once.
+"""
 
 import json
 import uuid
