@@ -1,6 +1,7 @@
 """The kernels of every instruction set, as the system's assembler reads them."""
 
 import platform
+import re
 import shutil
 import subprocess
 
@@ -10,7 +11,7 @@ import torch
 import torch_layered_mm as lmm
 from tests.op.cases import assert_near
 from torch_layered_mm.backends.prepare import on_processor
-from torch_layered_mm.cpu.compiler import functions_of
+from torch_layered_mm.cpu.compiler import functions_of, machine
 from torch_layered_mm.cpu.config import PANEL
 from torch_layered_mm.cpu.processor import host
 from torch_layered_mm.native.assembly import definition
@@ -44,8 +45,11 @@ def test_neon_assembles(tmp_path):
     functions = dict.fromkeys(each for rows in (1, PANEL) for each in functions_of(product.program.kernel, rows))
     declarations = (definition(each, "neon", "aarch64-linux-gnu") for each in functions)
     text = "".join(code.partition('R"(')[2].partition(')");')[0] for code in declarations)
-    assert "sdot" in text
-    subprocess.run(["aarch64-linux-gnu-as", "-o", tmp_path / "kernels.o"], input=text, text=True, check=True)
+    subprocess.run(["aarch64-linux-gnu-as", "-o", path := tmp_path / "kernels.o"], input=text, text=True, check=True)
+    listing = subprocess.run(["aarch64-linux-gnu-objdump", "-d", path], capture_output=True, text=True).stdout
+    compiler = machine("neon", "aarch64-linux-gnu", reloc="pic", codemodel="small")
+    llvms = "".join(compiler.emit_assembly(each.parse()) for each in functions)
+    assert re.findall("sdot.*", listing) == re.findall("sdot.*", llvms) != []
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="C++ holds kernels on Linux")

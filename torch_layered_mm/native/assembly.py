@@ -6,9 +6,9 @@ import re
 import llvmlite.binding as llvm
 
 from ..cpu.compiler import Function, machine
-from ..cpu.kernels.tile import INSTRUCTION_SETS
 
 _FOR_A_WHOLE_FILE = re.compile(r"\s*(\.file|\.section\s+\"\.note\.GNU-stack|#|//|$)")
+_SDOT = re.compile(r"sdot\s+v(\d+)\.4s, v(\d+)\.16b, v(\d+)\.(?:16b|4b\[(\d)\])")
 
 
 @functools.cache
@@ -24,9 +24,16 @@ def definition(function: Function, instruction_set: str, triple: str | None = No
     compiler = machine(instruction_set, triple or llvm.get_process_triple(), reloc="pic", codemodel="small")
     lines = [line for line in compiler.emit_assembly(module).splitlines() if not _FOR_A_WHOLE_FILE.match(line)]
     text = "\n".join(lines).replace(".L", f".L{name[-12:]}_")  # every module numbers its labels from 0
-    extension = ".arch_extension dotprod\n" * ("dot" in INSTRUCTION_SETS[instruction_set].features)
+    text = _SDOT.sub(_encoded_sdot, text)
     declaration = f'extern "C" __attribute__((visibility("hidden"))) int64_t {name}(int64_t*);'
-    return once(name, f'{declaration}\nasm(R"(\n.pushsection .text\n{extension}{text}\n.popsection\n)");')
+    return once(name, f'{declaration}\nasm(R"(\n.pushsection .text\n{text}\n.popsection\n)");')
+
+
+def _encoded_sdot(match: re.Match[str]) -> str:
+    """GNU as takes it only from ARMv8.2 on, and an `.arch` directive would bind the compiler's own code too."""
+    sums, left, right, lane = match.groups()
+    opcode = 0x4E809400 if lane is None else 0x4F80E000 | int(lane) % 2 << 21 | int(lane) // 2 << 11
+    return f".inst {opcode | int(right) << 16 | int(left) << 5 | int(sums):#x}"
 
 
 def once(name: str, code: str) -> str:
