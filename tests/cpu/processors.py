@@ -15,6 +15,7 @@ import torch
 from tests.cpu.guarded import guarded_output
 from torch_layered_mm.backends.prepare import on_processor
 from torch_layered_mm.cpu import compiler, program
+from torch_layered_mm.cpu.config import CALL_FIELDS
 from torch_layered_mm.cpu.kernels.builder import F32, I8, I16, I32, Builder, vector
 from torch_layered_mm.cpu.processor import host
 
@@ -136,8 +137,8 @@ class Qemu:
         return address
 
     def load(self, functions, instruction_set):
-        is_encoder = len(functions) == 1
-        return functools.partial(self.run, _program(*functions), *((3, (1, 2)) if is_encoder else (11, (10,))))
+        is_encoder, out = len(functions) == 1, CALL_FIELDS.index("out")
+        return functools.partial(self.run, _program(*functions), *((3, (1, 2)) if is_encoder else (out + 1, (out,))))
 
     def run(self, program, addresses, outputs, arguments):
         fields, memory, places = list(struct.unpack(f"{len(arguments) // 8}q", arguments)), bytearray(), {}
